@@ -1,0 +1,180 @@
+"""Generate text with a KV cache: read the prompt once (prefill), then add one token at a time.
+
+    python generate.py [MODEL] --prompt "def "
+
+or from Python:
+
+    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M")
+    report = generate(model, tokenizer, "Once upon a time", max_new_tokens=50)
+    print(report.completions[0].text, report, sep="\\n")
+"""
+
+if __name__ == "__main__":  # first, so that --help need not wait for torch
+    from kvgpt.cli import script
+
+    script("generate")
+
+import math
+from collections.abc import Callable
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgpt.anatomy import measure
+from kvgpt.completion import Completion
+from kvgpt.device import clock, require_memory
+from kvgpt.errors import UserError
+from kvgpt.fast.stepper import Stepper, choose_paths
+from kvgpt.model import GPT, KVCache
+from kvgpt.options import GenerateOptions, build
+from kvgpt.prefill import chunk_size, read_chunk
+from kvgpt.report import Report
+from kvgpt.sampling import Sampler, require_finite
+from kvgpt.tokenizer import Tokenizer
+
+Watcher = Callable[[Report, int, str], None]  # told each row's new text as it comes
+
+
+def generate(
+    model: GPT,
+    tokenizer: Tokenizer,
+    /,
+    prompts: str | list[str] = "",
+    watch: Watcher | None = None,
+    **settings: Any,
+) -> Report:
+    """Continue each prompt. `settings` are generate.py's flags, such as temperature=0."""
+    options = build(GenerateOptions, settings)
+    texts = [prompts] if isinstance(prompts, str) else prompts or [""]
+    encoded = [tokenizer.encode_prompt(text) for text in texts]
+    length = max(map(len, encoded)) + options.max_new_tokens
+    generator = Generator(model, tokenizer, options, len(texts) * options.num_samples, length)
+    return generator.run(encoded, watch)
+
+
+class Generator:
+    """A model, and a cache for `rows` texts of `length` tokens that lasts from run to run."""
+
+    def __init__(
+        self, model: GPT, tokenizer: Tokenizer, options: GenerateOptions, rows: int, length: int
+    ) -> None:
+        self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
+        self.device, config = model.embed.weight.device, model.config
+        self.context = min(options.context or config.context, config.context)
+        windows = [attn.window or math.inf for attn in model.attentions()]
+        if config.positions == "rope" and max(windows) <= config.context and not options.context:
+            self.context = 2**62  # no token looks past its window, so the text need never be cut
+        length, int8 = min(length, self.context), options.int8_cache
+
+        self.cache: KVCache | None = None
+        self.cached: list[list[int]] = []
+        self.sample = Sampler(model, tokenizer)
+        needed = rows * config.vocab_size * 16  # logits, and what sampling makes of them
+        needed += measure(model, rows, length, int8) if options.cache else 8 * length**2
+        require_memory(needed, self.device, "this request", "ask for fewer tokens or samples")
+        if not options.cache:
+            if int8:
+                raise UserError("--int8-cache and --no-cache contradict each other: drop one")
+            return
+        self.cache = cache = model.new_cache(rows, length, int8=int8)  # once, and never again
+
+        def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor) -> Tensor:
+            return model.forward(tokens, pos, cache.view(filled))[:, 0]
+
+        paths = choose_paths(model, options.compile, options.max_new_tokens, cache.nbytes)
+        self.step = Stepper(model, step, paths, int(min(length, max(windows) + 1)), int8)
+
+    def prefill(self, row: int, tokens: list[int]) -> tuple[Tensor, int]:
+        """Make a row of the cache hold `tokens`. Returns the next logits, and how many were read."""
+        old, self.cached[row] = self.cached[row], list(tokens)
+        if self.cache is None:
+            return read_chunk(self.model, None, tokens, 0), len(tokens)
+        known = len(commonprefix([old, tokens[:-1]]))  # in a chat, all the earlier turns
+        if known < len(old) and any(layer.ring for layer in self.cache.view(len(old)).layers):
+            known = 0  # a ring cannot be rewound: what it overwrote is gone
+        for start in range(known, len(tokens), chunk_size(self.model)):
+            chunk = tokens[start : start + chunk_size(self.model)]
+            filled = self.cache.view(start + len(chunk), slice(row, row + 1))
+            logits = read_chunk(self.model, filled, chunk, start)
+        return logits, len(tokens) - known
+
+    def copy_row(self, source: int, row: int) -> None:
+        self.cached[row] = list(self.cached[source])
+        for layer in self.cache.view(len(self.cached[row])).layers if self.cache else []:
+            for buffer in layer.buffers:
+                buffer[row] = buffer[source]
+
+    def decode(self, rows: list[Completion], steps: int) -> list[list[int]]:
+        """Feed each row its last token and sample the next, `steps` times."""
+        live = [not row.finish_reason for row in rows]
+        draws = self.tensor([[[row.draw()] for row in rows] for _ in range(steps)])
+        tokens = self.tensor([row.tokens[-1:] for row in rows])
+        # A finished row idles at position 0, where it reads next to nothing.
+        at = [len(cached) * on for cached, on in zip(self.cached, live, strict=True)]
+        pos = self.tensor([[[p + i * on] for p, on in zip(at, live, strict=True)] for i in range(steps)])  # noqa: E501 # fmt: skip
+        picked = []
+        for i in range(steps):
+            if self.cache:
+                logits = self.step(max(at) + i + 1, tokens, pos[i])
+            else:  # all the work again, for every token
+                texts = [c[:p] + r.tokens[-1:] for c, p, r in zip(self.cached, at, rows, strict=True)]
+                logits = torch.cat([read_chunk(self.model, None, text, 0) for text in texts])
+            tokens = self.sample(logits, draws[i], self.options)
+            picked.append(tokens)
+        new: list[list[int]] = torch.cat(picked, dim=1).tolist()  # the one wait for the device
+        for cached, row, ids, on in zip(self.cached, rows, new, live, strict=True):
+            cached += [row.tokens[-1], *ids[:-1]] * on
+        return new
+
+    @torch.inference_mode()
+    def run(self, prompts: list[list[int]], watch: Watcher | None = None) -> Report:
+        options, samples = self.options, self.options.num_samples
+        rows = [Completion(p, self.tokenizer, options, i) for p in prompts for i in range(samples)]
+        if len(rows) > 1 or not self.cached:  # idling spoils a row, so only a lone one is kept
+            self.cached = [[] for _ in rows]
+        report = Report(self.model, self.cache, rows, self.cached)
+
+        def deliver(new: list[list[int]]) -> None:
+            for index, (row, ids) in enumerate(zip(rows, new, strict=True)):
+                for token in ids:
+                    if not row.finish_reason:
+                        report.decode_tokens += len(row.tokens) > row.prompt_length
+                        text = row.add(token)
+                        if watch:
+                            watch(report, index, text)
+
+        # Prefill: each prompt once, however many samples it has.
+        start, first = clock(self.device), []
+        for index, prompt in enumerate(prompts):
+            logits, count = self.prefill(index * samples, prompt[-self.context :])
+            first.append(logits.expand(samples, -1))
+            for sample in range(1, samples):
+                self.copy_row(index * samples, index * samples + sample)
+            report.prefill_tokens += count
+            report.prompt_tokens_dropped += max(0, len(prompt) - self.context)
+        draws = self.tensor([[row.draw()] for row in rows])
+        tokens = self.sample(require_finite(torch.cat(first)), draws, options).tolist()
+        report.prefill_seconds = clock(self.device) - start
+        deliver(tokens)
+
+        # Decode. A GPU runs several steps ahead, so that it seldom waits for Python.
+        ahead = 16 if self.cache and self.device.type != "cpu" else 1
+        start, warm = clock(self.device), self.step.warmup_seconds if self.cache else 0.0
+        while live := [i for i, row in enumerate(rows) if not row.finish_reason]:
+            for i in live:
+                if len(self.cached[i]) == self.context:  # full: start over from the newer half
+                    kept, self.cached[i] = self.cached[i][(self.context + 1) // 2 :], []
+                    if kept:
+                        self.prefill(i, kept)
+                    report.context_restarts += 1
+            room = min(min(self.context - len(self.cached[i]), rows[i].remaining) for i in live)
+            deliver(self.decode(rows, min(ahead, room)))
+            if self.cache:
+                report.path, report.warmup_seconds = self.step.path, self.step.warmup_seconds - warm
+            report.decode_seconds = clock(self.device) - start - report.warmup_seconds
+        return report
+
+    def tensor(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)

@@ -1,0 +1,5 @@
+"""`python -m kvgpt`."""
+
+from kvgpt.cli import script
+
+script()

@@ -1,0 +1,182 @@
+"""A run folder: safetensors files, and one JSON manifest that says which of them count.
+
+New files are written under new names, and then the manifest is replaced in one step. So
+whenever the process dies, the manifest names a complete checkpoint. docs/checkpoints.md gives
+the format.
+"""
+
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kvgpt.errors import UserError
+from kvgpt.files import atomic, read_json, write_json
+from kvgpt.hub import MANIFEST
+from kvgpt.model import GPT, GPTConfig
+from kvgpt.options import build
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.weights import assemble, read_tensors
+
+FORMAT_VERSION = 1
+TOKENIZER = "vocabulary.json"
+TENSOR_FILE = re.compile(r"(weights|optimizer)-\d+\.safetensors")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    step: int
+    val_loss: float | None
+    probe: list[float]
+
+    @property
+    def weights(self) -> str:
+        return f"weights-{self.step:06d}.safetensors"
+
+    @property
+    def optimizer(self) -> str:
+        return f"optimizer-{self.step:06d}.safetensors"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    model: dict[str, Any]
+    latest: Snapshot
+    best: Snapshot
+    checksums: dict[str, int]  # CRC-32 of each file
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def probe(model: GPT) -> list[float]:
+    """A few fp32 logits for a fixed input: a fingerprint of the code and the weights together."""
+    config, was_training = model.config, model.training
+    tokens = (torch.arange(min(config.context, 48)) ** 2 * 37 + 11) % min(config.vocab_size, 4096)
+    features = model.eval().features(tokens[None].to(model.embed.weight.device))
+    logits = model.logits(features[0].flip(0)[::6])[:, :4]
+    model.train(was_training)
+    return [float(f"{x:.6g}") for x in logits.flatten().tolist()]
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _verified(folder: Path, manifest: Manifest, name: str) -> Path:
+    path = folder / name
+    if not path.is_file() or _checksum(path) != manifest.checksums.get(name):
+        raise UserError(f"{path} is missing or damaged: restore it from a copy, or train again")
+    return path
+
+
+def read_manifest(folder: Path) -> Manifest:
+    raw = read_json(folder / MANIFEST)
+    version = raw.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} has checkpoint format {version}: upgrade kvgpt to open it")
+    try:
+        return msgspec.convert(raw, Manifest)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    path = _verified(folder, read_manifest(folder), TOKENIZER)
+    return build(Tokenizer, read_json(path, limit=200_000_000))
+
+
+def read_model(folder: Path, latest: bool = False, allow_edited: bool = False) -> GPT:
+    manifest = read_manifest(folder)
+    snapshot = manifest.latest if latest else manifest.best
+    weights = read_tensors(_verified(folder, manifest, snapshot.weights))
+    model = assemble(build(GPTConfig, manifest.model), weights, folder)
+    if not allow_edited:
+        now, then = torch.tensor(probe(model)), torch.tensor(snapshot.probe)
+        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-3, atol=2e-3):
+            raise UserError(
+                f"model.py no longer computes what it did when {folder} was saved: the same "
+                "weights give other logits, so the text would be degraded. Undo the edit to "
+                f"model.py (or to {MANIFEST}), train again, or try it with --allow-edited"
+            )
+    return model
+
+
+def read_optimizer(folder: Path) -> dict[str, Tensor]:
+    manifest = read_manifest(folder)
+    return read_tensors(_verified(folder, manifest, manifest.latest.optimizer))
+
+
+def save(
+    folder: Path,
+    model: GPT,
+    tokenizer: Tokenizer,
+    step: int = 0,
+    val_loss: float | None = None,
+    optimizer: dict[str, Tensor] | None = None,
+    training: dict[str, Any] | None = None,
+) -> None:
+    """Make this the latest checkpoint in `folder`, and the best if its loss is the lowest."""
+    old = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    if old and step <= old.latest.step:
+        raise UserError(f"{folder} already holds step {old.latest.step}: choose another folder")
+    latest = best = Snapshot(step, val_loss, probe(model))
+    if old and old.best.val_loss is not None and (val_loss is None or val_loss > old.best.val_loss):
+        best = old.best
+    checksums = {name: old.checksums[name] for name in (TOKENIZER, best.weights) if old and name in old.checksums}  # noqa: E501 # fmt: skip
+    manifest = Manifest(FORMAT_VERSION, asdict(model.config), latest, best, {}, training or {})
+    try:
+        if not old:
+            write_json(folder / TOKENIZER, asdict(tokenizer))
+            checksums[TOKENIZER] = _checksum(folder / TOKENIZER)
+        for name, tensors in [(latest.weights, model.state_dict()), (latest.optimizer, optimizer)]:
+            if tensors:
+                with atomic(folder / name) as scratch:
+                    save_file({key: x.contiguous() for key, x in tensors.items()}, scratch)
+                    checksums[name] = _checksum(scratch)
+        write_json(folder / MANIFEST, asdict(replace(manifest, checksums=checksums)))
+    except (OSError, SafetensorError) as error:
+        kept = f"The checkpoint of step {old.latest.step} is whole. " if old else ""
+        raise UserError(f"cannot save in {folder}: {error}. {kept}Free some disk space") from None
+    for path in folder.iterdir():
+        if TENSOR_FILE.fullmatch(path.name) and path.name not in checksums:
+            path.unlink()
+
+
+@contextmanager
+def claim(folder: Path, resume: bool) -> Iterator[None]:
+    """Hold `folder` for one run. The system frees the lock however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ours = {".lock", TOKENIZER, "metrics.jsonl"}  # what a run leaves before its first save
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"another run is writing to {folder}: choose another --out") from None
+    with lock:
+        for partial in folder.glob(".partial-*"):
+            shutil.rmtree(partial)
+        names = {path.name for path in folder.iterdir()}
+        if MANIFEST in names and not resume:
+            raise UserError(f"{folder} already holds a run: add --resume, or choose another --out")
+        if MANIFEST not in names:
+            tensors = {name for name in names if TENSOR_FILE.fullmatch(name)}
+            # One step's files and no plot is a first save that was cut short.
+            cut_short = resume and len({name.partition("-")[2] for name in tensors}) == 1
+            if names - ours - (tensors if cut_short else set()):
+                raise UserError(f"{folder} is not empty and has no {MANIFEST}: choose another --out")
+        yield

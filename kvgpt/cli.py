@@ -1,0 +1,145 @@
+"""The `kvgpt` command. Each command imports what it needs only once its flags are parsed."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import tyro
+
+from kvgpt import options as o
+from kvgpt.console import facts, note, printable
+from kvgpt.errors import UserError
+from kvgpt.files import read_json
+from kvgpt.hub import MANIFEST
+
+T = TypeVar("T")
+Result = dict[str, Any]
+LISTS = ("--data", "--set", "--variants")  # flags that take several values
+
+
+def _gather_lists(args: list[str]) -> list[str]:
+    """Read `--data a --data b` as `--data a b`; the parser would keep only b."""
+    groups: list[list[str]] = [[]]
+    current = groups[0]
+    for arg in args:
+        flag, equals, value = arg.partition("=")
+        if flag in LISTS:
+            current = next((group for group in groups[1:] if group[0] == flag), [])
+            if not current:
+                groups.append(current := [flag])
+            current += [value] * bool(equals)
+        else:
+            current = groups[0] if arg.startswith("--") else current
+            current.append(arg)
+    return [arg for group in groups for arg in group]
+
+
+def parse(kind: type[T], args: list[str], default: T | None = None) -> T:
+    command = kind.__name__.removesuffix("Options").lower()
+    return tyro.cli(
+        kind,
+        prog=f"kvgpt {command}",
+        args=_gather_lists(args),
+        description=f"{kind.__doc__}\n\nWith --json, stdout is one JSON object.",
+        default=tyro.MISSING_NONPROP if default is None else default,
+        config=(tyro.conf.DisallowNone,),
+    )
+
+
+def _train(args: list[str], show: bool) -> Result:
+    given = parse(o.TrainOptions, args)
+    saved = Path(given.out or "") / MANIFEST
+    base = o.TrainOptions()
+    if given.config is None and given.resume and given.out and saved.exists():
+        base = o.build(o.TrainOptions, read_json(saved).get("training", {}).get("options", {}))
+    elif given.config or not given.init:
+        init = {"init": given.init} if given.init else {}
+        base = o.TrainOptions.from_file(given.config or "default", **init)
+    options = parse(o.TrainOptions, args, base)
+    from kvgpt.train import train
+
+    return train(options)
+
+
+def _generate(args: list[str], show: bool) -> Result:
+    options = parse(o.GenerateOptions, args)
+    from kvgpt.terminal import run_generate
+
+    return run_generate(options, show)
+
+
+def _eval(args: list[str], show: bool) -> Result:
+    options = parse(o.EvalOptions, args)
+    from kvgpt.corpus import prepare
+    from kvgpt.evaluate import evaluate
+    from kvgpt.load import load_source
+
+    if not options.data:
+        raise UserError("name the text to evaluate on with --data")
+    model, tokenizer = load_source(options)
+    text = prepare(options, tokenizer).whole()
+    score = evaluate(model, tokenizer, text, options.context, None, options.int8_cache, True)
+    if not score.loss < float("inf"):
+        raise UserError(f"the loss is {score.loss}: try --dtype float32")
+    if show:
+        print(facts((key.replace("_", " "), f"{x:,.6g}") for key, x in asdict(score).items()))
+    return asdict(score)
+
+
+def _export(args: list[str], show: bool) -> Result:
+    options = parse(o.ExportOptions, args)
+    from kvgpt.huggingface import export, export_config
+    from kvgpt.load import load, load_config
+
+    family = export_config(load_config(options.model))["model_type"]  # refuse before loading
+    export(*load(options.model, "cpu", "float32"), Path(options.out))
+    note(f"wrote {options.out}, a {family} model for transformers")
+    return {"out": options.out, "model_type": family}
+
+
+COMMANDS: dict[str, tuple[Callable[[list[str], bool], Result], str]] = {
+    "train": (_train, "train a GPT, or fine-tune one"),
+    "generate": (_generate, "generate text or chat, and watch the cache grow"),
+    "eval": (_eval, "measure loss, perplexity and bits per byte"),
+    "export": (_export, "write a folder that transformers loads"),
+}
+
+
+def run(args: list[str]) -> int:
+    if not args or args[0] not in COMMANDS:
+        asked = not args or args[0] in ("-h", "--help")
+        listing = facts((f"  {name}", text) for name, (_, text) in COMMANDS.items())
+        first = "usage: kvgpt COMMAND [--help]" if asked else f"there is no command {args[0]!r}"
+        print(f"{first}\n\n{listing}", file=sys.stdout if asked else sys.stderr)
+        return 0 if asked else 2
+    as_json = "--json" in args
+    try:
+        result = COMMANDS[args[0]][0]([arg for arg in args[1:] if arg != "--json"], not as_json)
+        if as_json and result:
+            print(json.dumps(result))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `kvgpt generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(
+            words in str(error) for words in ("out of memory", "can't allocate memory")
+        ):
+            raise
+        print("error: out of memory: use fewer rows or tokens, or a smaller model", file=sys.stderr)
+        return 2
+    return 128 + result["signal"] if result.get("signal") else int(result.get("ok") is False)
+
+
+def script(*command: str) -> NoReturn:
+    """The entry point of `kvgpt`, train.py and generate.py."""
+    sys.exit(run([*command, *sys.argv[1:]]))

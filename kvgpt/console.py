@@ -1,0 +1,139 @@
+"""What people see: text on stdout; progress and reports on stderr."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_quiet = ContextVar("quiet", default=False)
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that could drive a terminal. Newlines and tabs stay."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@contextmanager
+def quiet(enabled: bool = True) -> Iterator[None]:
+    """Silence notes and progress bars."""
+    token = _quiet.set(enabled or _quiet.get())
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def note(text: str) -> None:
+    if not _quiet.get():
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def facts(rows: Iterable[tuple[str, str]]) -> str:
+    rows = list(rows)
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A Markdown table, padded so that it reads in a terminal too."""
+    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in [header, *rows]]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    padded = (map(str.ljust, row, widths) for row in cells)
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def gauge(share: float, width: int = 12) -> str:
+    filled = round(min(1, share) * width)
+    return f"[{'#' * filled}{'.' * (width - filled)}]"
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yield `advance(amount, status)`. A terminal gets a bar; a log gets a line now and then."""
+    if _quiet.get() or not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def log(amount: int, status: str) -> None:
+            nonlocal done, last
+            done += amount
+            if time.monotonic() - last > 10:
+                last = time.monotonic()
+                note(f"{label} {f'{min(1, done / total):.0%} ' if total else ''}{status}")
+
+        yield log
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [
+        label, bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    ]  # fmt: skip
+    with bars.Progress(
+        *columns,  # type: ignore[arg-type]
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda amount, status: bar.update(task, advance=amount, description=status)
+
+
+class LiveText:
+    """Stream text to stdout, with a meter kept under it when stderr is a terminal."""
+
+    def __init__(self, echo: bool = True) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        self.echo, self.line, self.drawn = echo, "", 0.0
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.live = None
+        if sys.stderr.isatty() and self.console.is_interactive and not _quiet.get():
+            self.live = Live(
+                console=self.console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+        # On one screen, the unfinished line is redrawn with the meter until it is complete.
+        self.shared = self.live is not None and sys.stdout.isatty()
+
+    def __enter__(self) -> "LiveText":
+        if self.live:
+            self.live.start()
+        return self
+
+    def write(self, text: str) -> None:
+        if self.echo and self.shared:
+            self.line += printable(text)
+        elif self.echo and text:
+            print(printable(text), end="", flush=True)
+
+    def meter(self, status: Callable[[], str]) -> None:
+        if not self.live or time.monotonic() - self.drawn < 0.05:
+            return
+        from rich.cells import chop_cells
+        from rich.console import Group
+        from rich.text import Text
+
+        lines = self.line.expandtabs().split("\n")
+        *finished, self.line = lines[:-1] + (chop_cells(lines[-1], self.console.width) or [""])
+        above = [Text(self.line, no_wrap=True)] if self.shared and self.echo else []
+        self.live.update(Group(*above, Text(status(), style="dim")), refresh=not finished)
+        if finished:
+            self.console.print("\n".join(finished), soft_wrap=True)
+        self.drawn = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        if self.live:
+            self.live.update("")
+            self.live.stop()
+        if self.echo:
+            print(self.line, flush=True)

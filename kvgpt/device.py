@@ -1,0 +1,96 @@
+"""Choose the device and dtype, and read their clocks and memory."""
+
+import platform
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvgpt.errors import UserError
+from kvgpt.units import format_bytes
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    usable = [kind for kind, here in present.items() if here] + ["cpu"]
+    kind, _, index = (name or usable[0]).partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
+        raise UserError(f"there is no device {name!r} here: use {' or '.join(usable)}")
+    if kind == "cuda":
+        torch.cuda.set_device(int(index or torch.cuda.current_device()))
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(kind)
+
+
+def is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the hardware multiplies this dtype itself. Emulation can be 100 times slower."""
+    if dtype == torch.float32:
+        return True
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return dtype == torch.float16
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    if name:
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    return next(t for t in (torch.bfloat16, torch.float16, torch.float32) if is_native(device, t))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    name = names[0] if names else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else f"{name} GPU"
+
+
+def clock(device: torch.device) -> float:
+    """The time, once the device has finished what it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a GPU, its tensors. On the CPU, the whole process, Python and PyTorch included."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its machine
+    cap = limit.read_text().strip() if limit.exists() else ""
+    available = psutil.virtual_memory().available
+    return min(available, int(cap)) if cap.isdecimal() else available
+
+
+def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
+    if needed > (free := free_memory(device)):
+        raise UserError(
+            f"{what} needs {format_bytes(needed)}, and {device} has {format_bytes(free)} free: "
+            f"{remedy}"
+        )

@@ -1,0 +1,161 @@
+"""Eight fp32 numbers as one Numba value, and loads and stores at raw addresses.
+
+Numba has no bf16 and no vector type, so these few operations are given to LLVM directly. They
+name no instruction set: LLVM picks AVX2, NEON or whatever the machine has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+F32, BF16, F16, I8 = range(4)  # how the numbers at an address are stored
+Vec = Any  # for annotations: the type exists only in compiled code
+
+_F, _I8, _I16, _I32, _I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
+_V = ir.VectorType(_F, LANES)
+
+
+class _VecType(types.Type):  # type: ignore[misc]
+    pass
+
+
+vec = _VecType("kvgpt_vec")
+register_model(_VecType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _V))
+
+
+def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
+    """A function for compiled code to call, whose body is the LLVM that `emit` builds."""
+    typed = signature, lambda context, builder, _, args: emit(builder, *args)
+    by_arity = [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
+    return intrinsic(by_arity[len(signature.args) - 1])
+
+
+def _call(b: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, name), args)
+
+
+def _of(element: Any, lanes: int) -> Any:
+    return ir.VectorType(element, lanes)
+
+
+def _all(element: Any, lanes: int, value: float) -> Any:
+    return ir.Constant(_of(element, lanes), [value] * lanes)
+
+
+def _shuffle(b: Any, x: Any, y: Any, lanes: list[int]) -> Any:
+    return b.shuffle_vector(x, y, ir.Constant(_of(_I32, len(lanes)), lanes))
+
+
+def _switch(b: Any, kind: Any, emit: Callable[[int], Any]) -> Any:
+    """One branch for each storage kind. Where the kind is a constant, LLVM keeps just one."""
+    done = b.append_basic_block()
+    blocks = [b.append_basic_block() for _ in range(4)]
+    switch, results = b.switch(kind, blocks[F32]), []
+    for case, block in enumerate(blocks):
+        switch.add_case(_I64(case), block)
+        b.position_at_end(block)
+        results.append(emit(case))
+        b.branch(done)
+    b.position_at_end(done)
+    merged = b.phi(results[0].type)
+    for result, block in zip(results, blocks, strict=True):
+        merged.add_incoming(result, block)
+    return merged
+
+
+def _load(n: int) -> Any:
+    def emit(b: Any, address: Any, kind: Any) -> Any:
+        def widen(case: int) -> Any:
+            stored = _of([_F, _I16, ir.HalfType(), _I8][case], n)
+            x = b.load(b.inttoptr(address, stored.as_pointer()), align=1)
+            if case == BF16:  # the top half of an fp32
+                return b.bitcast(b.shl(b.zext(x, _of(_I32, n)), _all(_I32, n, 16)), _of(_F, n))
+            return x if case == F32 else (b.fpext if case == F16 else b.sitofp)(x, _of(_F, n))
+
+        x = _switch(b, kind, widen)
+        return x if n == LANES else _shuffle(b, x, x, [0] * LANES)
+
+    return _operation(vec(types.int64, types.int64), emit)
+
+
+def _store(n: int) -> Any:
+    def emit(b: Any, address: Any, kind: Any, value: Any) -> Any:
+        def narrow(case: int) -> Any:
+            x = _shuffle(b, value, value, list(range(n)))
+            if case == BF16:  # round to nearest, ties to even
+                bits, half = b.bitcast(x, _of(_I32, n)), _all(_I32, n, 16)
+                odd = b.and_(b.lshr(bits, half), _all(_I32, n, 1))
+                bits = b.add(b.add(bits, odd), _all(_I32, n, 0x7FFF))
+                x = b.trunc(b.lshr(bits, half), _of(_I16, n))
+            elif case == F16:
+                x = b.fptrunc(x, _of(ir.HalfType(), n))
+            elif case == I8:
+                x = b.fptosi(x, _of(_I8, n))
+            b.store(x, b.inttoptr(address, x.type.as_pointer()), align=1)
+            return address
+
+        return _switch(b, kind, narrow)
+
+    return _operation(types.int64(types.int64, types.int64, vec), emit)
+
+
+def _pair_sums(b: Any, x: Any, y: Any) -> Any:
+    even = [0, 2, 8, 10, 4, 6, 12, 14]
+    return b.fadd(_shuffle(b, x, y, even), _shuffle(b, x, y, [i + 1 for i in even]))
+
+
+def _sums(b: Any, vectors: Any) -> Any:
+    xs = cgutils.unpack_tuple(b, vectors)
+    while len(xs) > 2:
+        xs = [_pair_sums(b, x, y) for x, y in zip(xs[::2], xs[1::2], strict=True)]
+    (x, y), low = xs, [0, 1, 2, 3, 8, 9, 10, 11]
+    return b.fadd(_shuffle(b, x, y, low), _shuffle(b, x, y, [i + 4 for i in low]))
+
+
+def _two_to(b: Any, x: Any) -> Any:
+    exponent = b.add(b.fptosi(x, _of(_I32, LANES)), _all(_I32, LANES, 127))
+    return b.bitcast(b.shl(exponent, _all(_I32, LANES, 23)), _V)
+
+
+def _prefetch(b: Any, address: Any) -> Any:
+    pointer = b.inttoptr(address, _I8.as_pointer())
+    _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+    return address
+
+
+def _splat(b: Any, x: Any) -> Any:
+    first = b.insert_element(ir.Constant(_V, None), x, _I32(0))
+    return _shuffle(b, first, first, [0] * LANES)
+
+
+_unary, _binary, _int = vec(vec), vec(vec, vec), types.int64
+load, load_one = _load(LANES), _load(1)  # (address, kind); load_one fills every lane
+store, store_one = _store(LANES), _store(1)  # (address, kind, x); store_one stores lane 0
+word = _operation(_int(_int), lambda b, at: b.load(b.inttoptr(at, _I64.as_pointer())))
+prefetch = _operation(_int(_int), _prefetch)
+splat = _operation(vec(types.float32), _splat)
+lane = _operation(types.float32(vec, _int), lambda b, x, i: b.extract_element(x, i))
+with_lane = _operation(vec(vec, _int, types.float32), lambda b, x, i, y: b.insert_element(x, y, i))
+sums = _operation(vec(types.UniTuple(vec, LANES)), _sums)  # lane i: the sum of vector i
+two_to = _operation(_unary, _two_to)  # 2 ** x for whole x from -126 to 127; 0 at -127
+rint = _operation(_unary, lambda b, x: _call(b, "llvm.rint.v8f32", _V, x))
+sqrt = _operation(_unary, lambda b, x: _call(b, "llvm.sqrt.v8f32", _V, x))
+larger = _operation(_binary, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), y, x))
+smaller = _operation(_binary, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), y, x))
+
+
+def _arithmetic(function: Any, name: str) -> None:
+    # "contract" lets a multiply and an add become one instruction.
+    emit = _operation(_binary, lambda b, x, y: getattr(b, name)(x, y, flags=["contract"]))
+    overload(function)(lambda x, y: (lambda x, y: emit(x, y)) if x == y == vec else None)
+
+
+for _name, _function in [("fadd", "add"), ("fsub", "sub"), ("fmul", "mul"), ("fdiv", "truediv")]:
+    _arithmetic(getattr(operator, _function), _name)

@@ -1,0 +1,153 @@
+"""Run decode steps on the fastest path that agrees with plain model.py.
+
+    plain                       model.py as it is, through PyTorch
+    cpu-graph                   recorded once, replayed by compiled Numba code (tape.py)
+    cuda-graph                  recorded once, replayed by the GPU
+    cuda-graph+compiled+triton  the same, with compiled blocks and our attention kernel
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgpt.console import note
+from kvgpt.device import clock
+from kvgpt.fast.widen import widened
+from kvgpt.files import cache_dir
+from kvgpt.model import GPT
+
+PLAIN, CPU_GRAPH = "plain", "cpu-graph"
+CUDA_GRAPH, CUDA_COMPILED = "cuda-graph", "cuda-graph+compiled+triton"
+CHECKS = 2  # steps of each recording that are also run plainly, and compared
+
+
+def _kernels_marker() -> Path:
+    """A file that exists once this copy of the CPU kernels has been compiled on this machine."""
+    source = Path(__file__).with_name("cpu_kernels.py")
+    return cache_dir() / f"compiled-{zlib.crc32(f'{source} {source.stat().st_mtime}'.encode()):x}"
+
+
+def choose_paths(model: GPT, force: bool | None, steps: int, cache_bytes: int) -> list[str]:
+    """The paths to try, best first. Unless forced, compile only if `steps` steps repay it."""
+    device, layers = model.embed.weight.device.type, model.config.n_layer
+    if force is False or device not in ("cpu", "cuda"):
+        return [PLAIN]
+    # Rough seconds: saved on each step by fewer launches and by a better read of the cache,
+    # against spent once.
+    if device == "cuda":
+        pays = steps * (layers * 40e-6 + cache_bytes / 2e12) > 30
+        return [CUDA_COMPILED] * bool(force or pays) + [CUDA_GRAPH, PLAIN]
+    cost = (0.6 if _kernels_marker().exists() else 13) + layers * 0.01
+    pays = steps * (layers * 3e-4 + cache_bytes / 2e10) > cost
+    return [CPU_GRAPH] * bool(force or pays) + [PLAIN]
+
+
+def bucket(length: int, path: str) -> int:
+    """Round a length up, so that one recording serves many steps."""
+    if path == PLAIN:
+        return -(-length // 64) * 64
+    if path == CUDA_GRAPH:  # PyTorch's attention reads the whole bucket, so keep it snug
+        size = max(256, 1 << max(0, length.bit_length() - 3))
+        return -(-length // size) * size
+    return max(512, 1 << (length - 1).bit_length())  # our kernels skip what the mask hides
+
+
+@dataclass
+class _Recording:
+    inputs: list[Tensor]
+    replay: Callable[[], Tensor]
+    checks_left: int = CHECKS
+
+
+class Stepper:
+    """Calls `forward(model, length, *inputs)`, which must be harmless to repeat.
+
+    `length` is how much of the cache the step may read; beyond `limit` it makes no difference.
+    A result is valid until the next call.
+    """
+
+    def __init__(
+        self, model: GPT, forward: Callable[..., Tensor], paths: list[str], limit: int, int8: bool
+    ) -> None:
+        self.model, self.forward, self.paths, self.limit = model, forward, list(paths), limit
+        self.device = model.embed.weight.device
+        # As a share of the largest logit. Rounding alone moves 16-bit ones by a few percent.
+        exact = model.embed.weight.dtype == torch.float32
+        self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
+        self.recordings: dict[object, _Recording] = {}
+        self.warmup_seconds = 0.0
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+    def __call__(self, length: int, *inputs: Tensor) -> Tensor:
+        rounded = min(bucket(length, self.path), self.limit)
+        if self.path == PLAIN:
+            return self.plain(rounded, inputs)
+        key = rounded, *(x.shape for x in inputs)
+        recording = self.recordings.get(key)
+        if recording and not recording.checks_left:
+            return self.replay(recording, inputs)
+        start = clock(self.device)
+        expected = self.plain(rounded, inputs).float()  # an error here is the model's own
+        try:
+            recording = self.recordings[key] = recording or self.record(rounded, inputs)
+            error = (self.replay(recording, inputs) - expected).abs().max() / expected.abs().max()
+            if not error <= self.tolerance:
+                raise ArithmeticError(f"its logits differ from the plain path's by {error:.2%}")
+            recording.checks_left -= 1
+        except Exception as failure:  # no compiler, an operation that cannot be recorded, ...
+            reason = (str(failure).strip() or type(failure).__name__).splitlines()[0]
+            note(f"{self.paths.pop(0)} is not used: {reason}. Running {self.path} instead.")
+            self.recordings.clear()
+            self.warmup_seconds += clock(self.device) - start
+            return self(length, *inputs)
+        self.warmup_seconds += clock(self.device) - start
+        return self.replay(recording, inputs)
+
+    def plain(self, length: int, inputs: tuple[Tensor, ...]) -> Tensor:
+        with widened(self.model):
+            return self.forward(self.model, length, *inputs)
+
+    def replay(self, recording: _Recording, inputs: tuple[Tensor, ...]) -> Tensor:
+        for fixed, x in zip(recording.inputs, inputs, strict=True):
+            fixed.copy_(x)
+        return recording.replay()
+
+    def record(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording:
+        fixed = [x.clone() for x in inputs]
+        model = self.compiled if self.path == CUDA_COMPILED else self.model
+
+        def step() -> Tensor:
+            return self.forward(model, length, *fixed)
+
+        if self.path != CPU_GRAPH:
+            from kvgpt.fast.cuda import capture
+
+            return _Recording(fixed, capture(step, self.graph_pool))
+        if not _kernels_marker().exists():
+            note("compiling the CPU kernels, once for this machine")
+        from kvgpt.fast.tape import record
+
+        _kernels_marker().touch()
+        return _Recording(fixed, record(step))
+
+    @cached_property
+    def compiled(self) -> GPT:
+        from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
+
+        return compile_blocks(self.model, use_decode_kernel)
+
+    @property
+    def graph_pool(self) -> Any:
+        """Graphs share their scratch memory. A pool dies with its last graph."""
+        if not self.recordings:
+            self._pool = torch.cuda.graph_pool_handle()
+        return self._pool

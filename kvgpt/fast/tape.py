@@ -1,0 +1,365 @@
+"""A CUDA graph for the CPU: record one step's tensor operations, then replay them natively.
+
+A decode step is thousands of tiny operations, and Python spends longer dispatching them than
+the processor spends on the weights. The recorder watches model.py run once, and keeps every
+tensor at its address. Operations that `cpu_kernels` knows become instructions; any other is
+replayed through PyTorch, so whatever an edit uses still works.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvgpt.fast import cpu_kernels as kernels
+from kvgpt.fast import simd
+from kvgpt.fast.masks import additive
+
+aten = torch.ops.aten
+KINDS = {
+    torch.float32: simd.F32, torch.bfloat16: simd.BF16, torch.float16: simd.F16, torch.int8: simd.I8
+}  # fmt: skip
+POINTWISE = {
+    aten.add.Tensor: kernels.ADD, aten.sub.Tensor: kernels.SUB, aten.mul.Tensor: kernels.MUL,
+    aten.div.Tensor: kernels.DIV, aten.abs.default: kernels.ABS, aten.round.default: kernels.ROUND,
+    aten.silu.default: kernels.SILU,
+}  # fmt: skip
+MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
+THREADED_FROM = 200_000  # multiplications
+
+
+class Instruction(NamedTuple):
+    header: list[int]
+    operands: list[Tensor | None]
+
+
+class Packed(NamedTuple):
+    """Keys or values that are promised, not yet built: data[table] * scales[table]."""
+
+    data: Tensor
+    scales: Tensor | None = None
+    table: Tensor | None = None
+
+
+class _SharedResultChangedError(Exception):
+    pass
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _storage(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _encode(instructions: list[Instruction]) -> Callable[[], None]:
+    program = np.zeros((len(instructions), 1 + kernels.OPERANDS, 6), np.int64)
+    for rows, (header, operands) in zip(program, instructions, strict=True):
+        rows[0] = header
+        for i, x in enumerate(operands, 1):
+            if x is not None:
+                strides = [0] * (4 - x.ndim) + [s * x.itemsize for s in x.stride()]
+                rows[i] = x.data_ptr(), KINDS.get(x.dtype, 0), *strides
+    call = partial(kernels.run, program.ctypes.data, len(program), _threads())
+    call.keep_alive = program, instructions  # type: ignore[attr-defined]
+    return call
+
+
+def _threads() -> int:
+    return int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
+def _simple(*tensors: Any) -> bool:
+    return all(x.dtype in KINDS and x.ndim <= 4 and x.numel() for x in _tensors(tensors))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, share: bool) -> None:
+        super().__init__()
+        self.steps: list[Instruction | Callable[[], object]] = []
+        self.share = share  # compute a repeated result (each layer's mask) only once
+        self.results: dict[Any, Any] = {}
+        self.scratch: dict[int, Tensor] = {}
+        self.shared: set[int] = set()
+        self.writes: Counter[int] = Counter()  # by storage
+        self.promised: dict[int, tuple[Tensor, Packed, Any, Callable[[], Any]]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in self.WHOLE and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags:
+            raise NotImplementedError("the step reads a tensor's value into Python")
+        if func._schema.is_mutable:
+            return self.mutate(func, args, kwargs)
+        return self.once(func, args, kwargs)
+
+    def identify(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            version = self.writes[_storage(value)]
+            return value.data_ptr(), value.shape, value.stride(), value.dtype, version
+        if isinstance(value, list | tuple):
+            return tuple(map(self.identify, value))
+        return type(value), value
+
+    def once(self, func: Any, args: Any, kwargs: Any) -> Any:
+        key = func, self.identify([args, list(kwargs.items())])
+        if self.share and key in self.results:
+            out = self.results[key][0]
+            self.shared.update(map(_storage, _tensors(out)))
+            if any(self.writes[_storage(x)] for x in _tensors(out)):
+                raise _SharedResultChangedError
+            return out
+        out = self.promise(func, args)
+        if out is None:
+            out = self.compute(func, args, kwargs)
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or func in self.WHOLE:
+            self.results[key] = out, args  # holding args keeps their addresses unique
+        return out
+
+    def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is aten.scaled_dot_product_attention.default:
+            out = self.attention(*args, **kwargs)
+            if out is not None:
+                return out
+        self.build([args, kwargs])
+        if func is aten.linear.default and (out := self.linear(*args)) is not None:
+            return out
+        out = func(*args, **kwargs)
+        if not list(_tensors(out)):
+            raise NotImplementedError(f"{func} gives Python a value that a replay would not update")
+        if not (isinstance(out, Tensor) and self.translate(func, out, args, kwargs)):
+            self.steps.append(partial(_into, list(_tensors(out)), func, args, kwargs))
+        return out
+
+    def mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.build([args, kwargs])
+        out = func(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            raise NotImplementedError(f"{func} changes a tensor's shape in place")
+        for x in _tensors(args[0] if out is None else out):
+            self.writes[_storage(x)] += 1
+            if _storage(x) in self.shared:
+                raise _SharedResultChangedError
+        match args:
+            case (buffer, [Tensor() as rows, None, Tensor() as slots], x) if (
+                func is aten.index_put_.default
+                and _simple(buffer, x)
+                and (buffer.ndim, x.ndim, rows.ndim, slots.ndim) == (4, 4, 2, 2)
+                and rows.dtype == slots.dtype == torch.int64
+                and x.shape == (*slots.shape, buffer.shape[1], buffer.shape[3])
+            ):  # a cache write
+                indices = [i[:, :, None, None].expand(x.shape) for i in (rows, slots)]
+                self.emit(kernels.PUT, x.shape, buffer, x, None, *indices)
+            case _:
+                self.steps.append(partial(func, *args, **kwargs))
+        return out
+
+    # A paged or 8-bit cache hands attention dense keys and values. Building them would copy the
+    # whole cache at every step, so it is put off: if attention is their only reader, it never is.
+
+    def promise(self, func: Any, args: Any) -> Tensor | None:
+        if func is aten.embedding.default and args[1].ndim == 3 and args[1].dtype == torch.int64:
+            pool, table = args[:2]
+            packed, shape, dtype = Packed(pool, None, table), (*table.shape, pool.shape[1]), pool.dtype
+        elif func is aten.mul.Tensor and args[0].dtype == torch.int8 and args[0].ndim == 4:
+            x, scale = args
+            if not isinstance(scale, Tensor) or scale.shape != (*x.shape[:3], 1):
+                return None
+            data, scales = self.packed(x), self.packed(scale)
+            if data.table is not scales.table or data.scales is not None:
+                return None
+            packed, shape, dtype = Packed(data.data, scales.data, data.table), x.shape, scale.dtype
+        else:
+            return None
+        out = torch.empty(shape, dtype=dtype)  # never touched, so it takes no memory
+
+        def fulfil() -> None:
+            self.build(args)
+            self.steps.append(step := partial(_into, [out], func, args, {}))
+            step()
+
+        self.promised[_storage(out)] = out, packed, self.identify(packed), fulfil
+        return out
+
+    def packed(self, x: Tensor) -> Packed:
+        if promise := self.promised.get(_storage(x)):
+            out, packed, identity, _ = promise
+            if self.identify(x) == self.identify(out) and self.identify(packed) == identity:
+                return packed
+            self.build(x)
+        return Packed(x)
+
+    def build(self, value: Any) -> None:
+        for x in _tensors(value):
+            if promise := self.promised.pop(_storage(x), None):
+                _, packed, identity, fulfil = promise
+                if self.identify(packed) != identity:
+                    raise NotImplementedError("the cache is written between a read and its use")
+                fulfil()
+
+    # From PyTorch's operations to instructions.
+
+    WHOLE = frozenset([
+        aten.linear.default, aten.scaled_dot_product_attention.default, aten.rms_norm.default,
+        aten.layer_norm.default,
+    ])  # fmt: skip
+
+    def emit(self, op: int, sizes: Any, *operands: Tensor | None, splits: int = 0) -> None:
+        header = [op, splits, *[1] * (4 - len(sizes)), *sizes]
+        self.steps.append(Instruction(header, list(operands)))
+
+    def rowwise(self, op: int, out: Tensor, *inputs: Tensor | float) -> Tensor:
+        tensors = [x if isinstance(x, Tensor) else torch.tensor(float(x)) for x in inputs]
+        self.emit(op, out.shape, out, *(x.expand(out.shape) for x in tensors))
+        return out
+
+    def run_from(self, start: int) -> None:
+        """The recording needs values too, and PyTorch's 16-bit products can be very slow."""
+        _encode([step for step in self.steps[start:] if isinstance(step, Instruction)])()
+
+    def translate(self, func: Any, out: Tensor, args: Any, kwargs: Any) -> bool:
+        if not args or not _simple(out, args):
+            return False
+        x, floats = args[0], out.is_floating_point()
+        if func in POINTWISE and floats and not kwargs:
+            self.rowwise(POINTWISE[func], out, *args)
+        elif func in (aten._to_copy.default, aten.clone.default):
+            self.rowwise(kernels.COPY, out, x)
+        elif func is aten.relu.default:
+            self.rowwise(kernels.MAX, out, x, 0)
+        elif func is aten.gelu.default and kwargs == {"approximate": "tanh"}:
+            self.rowwise(kernels.GELU, out, x)
+        elif func is aten.clamp.default:
+            for op, bound in zip((kernels.MAX, kernels.MIN), args[1:], strict=False):
+                x = x if bound is None else self.rowwise(op, out, x, bound)
+        elif func is aten.amax.default and args[1:] == ([-1], True):
+            self.emit(kernels.ROW_MAX, x.shape, out, x)
+        elif func is aten.cat.default and all(part.ndim == out.ndim for part in x):
+            dim = args[1] if len(args) > 1 else 0
+            for to, part in zip(out.split([p.shape[dim] for p in x], dim), x, strict=True):
+                self.rowwise(kernels.COPY, to, part)
+        elif func is aten.roll.default and args[2:] == ([-1],) and 0 < args[1][0] < x.shape[-1]:
+            (shift,) = args[1]
+            self.rowwise(kernels.COPY, out[..., shift:], x[..., :-shift])
+            self.rowwise(kernels.COPY, out[..., :shift], x[..., -shift:])
+        elif func is aten.rms_norm.default and len(args[1]) == 1 and len(args) == 4:
+            self.rowwise(kernels.RMS_NORM, out, x, 1 if args[2] is None else args[2], 0, args[3])
+        elif func is aten.layer_norm.default and len(args[1]) == 1:
+            weight, bias, eps = (*args[2:], *(None, None, 1e-5)[len(args) - 2 :])[:3]
+            weight, bias = 1 if weight is None else weight, 0 if bias is None else bias
+            self.rowwise(kernels.LAYER_NORM, out, x, weight, bias, eps)
+        elif func is aten.bmm.default and x.numel() * out.shape[2] < 2**21:
+            self.emit(kernels.BMM, (*x.shape, out.shape[2]), out, x, args[1])
+        else:
+            return False
+        return True
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if not _simple(x, weight, bias) or weight.ndim != 2 or not weight.is_contiguous():
+            return None
+        (N, K), M, start = weight.shape, math.prod(x.shape[:-1]), len(self.steps)
+        if K % 8 or N < 8 or x.shape[-1] != K or (M > MAX_ROWS and x.dtype == torch.float32):
+            return None
+        shape, dtype = (*x.shape[:-1], N), x.dtype
+        if x.dtype != torch.float32 or not x.is_contiguous():
+            x = self.rowwise(kernels.COPY, torch.empty(x.shape), x)
+        y = torch.empty(shape)
+        self.emit(kernels.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
+        if bias is not None:
+            y = self.rowwise(kernels.ADD, torch.empty(shape, dtype=dtype), y, bias)
+        elif dtype != torch.float32:
+            y = self.rowwise(kernels.COPY, torch.empty(shape, dtype=dtype), y)
+        self.run_from(start)
+        return y
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any,
+        scale: float | None = None, enable_gqa: bool = False,
+    ) -> Tensor | None:  # fmt: skip
+        if mask is None or any(rest) or not _simple(q, k, v) or not q.ndim == k.ndim == 4:
+            return None
+        (B, KV, G, D), S = q.shape, k.shape[2]
+        if D % 8 or not k.shape == v.shape == (B, KV, S, D) or mask.shape[-1] != S:
+            return None
+        self.build([q, mask])
+        keys, values = self.packed(k), self.packed(v)
+        if keys.data.stride(-1) != 1 or values.data.stride(-1) != 1:
+            return None
+        bias = self.once(_padded_bias, (mask,), {}).expand(B, KV, G, -1)
+        start, threads = len(self.steps), _threads()
+        scale = D**-0.5 if scale is None else scale
+        scaled = self.rowwise(kernels.MUL, torch.empty(q.shape), q, scale)
+        splits = threads if B * KV < 8 * threads else 1  # with few heads, threads share each
+        parts = torch.empty(B, KV, splits, G * (16 + D))
+        size = kernels.TILE * D + G * bias.shape[-1]
+        scratch = self.scratch.setdefault(size, torch.empty(threads, size))
+        streams = [
+            x for data, scales, table in (keys, values)
+            for x in (data, scales, None if table is None else table[..., None])
+        ]  # fmt: skip
+        sizes = B * KV, G, S, D
+        self.emit(kernels.ATTEND, sizes, parts, scaled, bias, *streams, scratch, splits=splits)
+        merged = parts[:, :, 0].unflatten(-1, (G, -1))[..., 16:]
+        out = self.rowwise(kernels.COPY, torch.empty(q.shape, dtype=q.dtype), merged)
+        self.run_from(start)
+        return out
+
+
+def _padded_bias(mask: Tensor) -> Tensor:
+    return F.pad(additive(mask), (0, -mask.shape[-1] % kernels.TILE), value=-math.inf).contiguous()
+
+
+def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
+    result = func(*args, **kwargs)
+    for out, x in zip(outs, [result] if isinstance(result, Tensor) else result, strict=True):
+        if out.shape != x.shape:
+            raise NotImplementedError(f"the shape that {func} returns depends on the data")
+        out.copy_(x)
+
+
+def record(step: Callable[[], Tensor], share: bool = True) -> Callable[[], Tensor]:
+    """Run `step` once, and return a function that repeats it on its inputs' current values."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(_threads())
+    torch.set_num_threads(threads)  # both libraries may share one OpenMP pool
+    recorder = Recorder(share)
+    try:
+        with recorder:
+            out = step()
+    except _SharedResultChangedError:
+        return record(step, share=False)
+    recorder.build(out)
+    calls: list[Any] = []
+    for native, run in groupby(recorder.steps, lambda step: isinstance(step, Instruction)):
+        steps: list[Any] = list(run)
+        calls += [_encode(steps)] if native else steps
+
+    def replay() -> Tensor:
+        for call in calls:
+            call()
+        return out
+
+    replay.pytorch_calls = sum(not isinstance(s, Instruction) for s in recorder.steps)  # type: ignore[attr-defined]
+    return replay

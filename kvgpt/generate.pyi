@@ -1,0 +1,1 @@
+from generate import *  # noqa: F403, TID251

@@ -1,0 +1,62 @@
+"""Open any MODEL: one of our runs, a Hugging Face folder, or a Hub name."""
+
+from pathlib import Path
+
+from kvgpt import checkpoint, huggingface
+from kvgpt.device import choose_device, choose_dtype, require_memory
+from kvgpt.errors import UserError
+from kvgpt.files import read_json
+from kvgpt.hub import MANIFEST, locate
+from kvgpt.model import GPT, GPTConfig
+from kvgpt.options import Source, build
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.weights import count_parameters, skeleton
+
+
+def run_folder(path: Path) -> Path | None:
+    """The run that `path` names, as RUN, RUN/best or RUN/latest; None for a Hugging Face one."""
+    folder = path if path.exists() else path.parent
+    if (folder / MANIFEST).exists():
+        return folder
+    if not (folder / "config.json").exists():
+        raise UserError(f"{path} is not a model folder: it has no {MANIFEST} or config.json")
+    return None
+
+
+def load_config(name: str | Path | None) -> GPTConfig:
+    path = locate(name, weights=False, tokenizer=False)
+    if run := run_folder(path):
+        return build(GPTConfig, checkpoint.read_manifest(run).model)
+    return huggingface.import_config(read_json(path / "config.json"))
+
+
+def load_tokenizer(name: str | Path | None) -> Tokenizer:
+    path = locate(name, weights=False)
+    run = run_folder(path)
+    return checkpoint.read_tokenizer(run) if run else huggingface.import_tokenizer(path)
+
+
+def load(
+    name: str | Path | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    allow_edited: bool = False,
+) -> tuple[GPT, Tokenizer]:
+    """A model ready to generate, and its tokenizer. With no name, the newest run."""
+    where = choose_device(device)
+    precision = choose_dtype(dtype, where)
+    size = count_parameters(skeleton(load_config(name))) * precision.itemsize  # before a download
+    require_memory(size, where, "this model", "use --dtype bfloat16, or a smaller model")
+    path = locate(name)
+    if run := run_folder(path):
+        model = checkpoint.read_model(run, path == run / "latest", allow_edited)
+    else:
+        model = huggingface.import_model(path, precision)
+    tokenizer = load_tokenizer(path)
+    if tokenizer.vocab_size > model.config.vocab_size:
+        raise UserError(f"the tokenizer in {path} has more tokens than its model has embeddings")
+    return model.to(where, precision), tokenizer
+
+
+def load_source(source: Source) -> tuple[GPT, Tokenizer]:
+    return load(source.model, source.device, source.dtype, source.allow_edited)

@@ -1,0 +1,44 @@
+"""The training loss, computed without ever holding a large vocabulary's logits in fp32."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from kvgpt.model import GPT
+
+
+def rows_per_chunk(model: GPT) -> int:
+    """How many tokens' logits to make at a time."""
+    return max(64, 2 ** (24 if model.embed.weight.is_cpu else 27) // model.config.vocab_size)
+
+
+class Loss(nn.Module):
+    """The mean loss of a (B, T + 1) batch: against its next tokens, or a teacher's predictions."""
+
+    def __init__(self, model: GPT, dtype: torch.dtype, teacher: GPT | None = None) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+        self.teachers = [teacher.eval().requires_grad_(False)] if teacher else []  # not a child
+        self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # `score`, compiled
+
+    def score(self, features: Tensor, targets: Tensor) -> Tensor:
+        for teacher in self.teachers:  # the targets are then its features
+            targets = teacher.logits(targets).float().softmax(-1)
+        return F.cross_entropy(self.model.logits(features).float(), targets, reduction="sum")
+
+    def forward(self, batch: Tensor) -> Tensor:
+        inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
+        with torch.autocast(batch.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            features = self.model.features(inputs).flatten(0, 1)
+            for teacher in self.teachers:
+                targets = teacher.features(inputs).flatten(0, 1)
+            rows = rows_per_chunk(self.model)
+            if self.fused or len(features) <= rows:  # compiled code widens logits as it reads them
+                return (self.fused or self.score)(features, targets) / len(features)
+            # Each chunk's logits are dropped, and made again for the backward pass.
+            chunks = zip(features.split(rows), targets.split(rows), strict=True)
+            losses = [checkpoint(self.score, x, y, use_reentrant=False) for x, y in chunks]
+            return torch.stack(losses).sum() / len(features)

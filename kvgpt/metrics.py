@@ -1,0 +1,69 @@
+"""A run's metrics file, its loss plot and its closing report."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvgpt.console import facts
+from kvgpt.device import device_name
+from kvgpt.files import atomic
+from kvgpt.gpus import peak_flops
+from kvgpt.model import GPT
+from kvgpt.units import format_bytes
+from kvgpt.weights import count_parameters
+
+
+class Metrics:
+    """metrics.jsonl: one JSON object a line. A resumed run forgets what its checkpoint did."""
+
+    def __init__(self, folder: Path | None, step: int) -> None:
+        self.path = folder / "metrics.jsonl" if folder else None  # only one process writes
+        lines = self.path.read_text().splitlines() if self.path and self.path.exists() else []
+        rows = [json.loads(line) for line in lines if line.endswith("}")]  # a kill can cut one
+        self.rows = [row for row in rows if row["step"] <= step]
+        if self.path and lines:
+            with atomic(self.path) as scratch:
+                scratch.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+
+    def add(self, **row: float) -> None:
+        self.rows.append(row)
+        if self.path:
+            with self.path.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def plot(self, path: Path) -> None:
+        from kvgpt.plots import figure
+
+        with figure(path, 1) as (axes,):
+            for key, style in (("train_loss", "-"), ("val_loss", "o-")):
+                rows = [row for row in self.rows if key in row]
+                label = key.replace("_loss", "").replace("val", "validation")
+                axes.plot([r["step"] for r in rows], [r[key] for r in rows], style, label=label)
+            axes.set(xlabel="step", ylabel="loss (nats per token)")
+            axes.legend()
+
+
+def flops_per_token(model: GPT, context: int) -> int:
+    """Forward and backward: 6 for each weight that multiplies, and attention's own products."""
+    c = model.config
+    weights = count_parameters(model.blocks) + c.vocab_size * c.n_embd
+    return 6 * weights + 12 * c.n_layer * c.n_head * c.head_dim * context
+
+
+def utilisation(flops_per_second: float, device: torch.device) -> float | None:
+    peak = peak_flops(device_name(device)) if device.type == "cuda" else None
+    return flops_per_second / peak if peak else None
+
+
+def summary(r: dict[str, Any]) -> str:
+    mfu = f", {r['mfu']:.0%} of the GPU's peak FLOP/s" if r["mfu"] else ""
+    return facts([
+        ("validation", f"{r['val_loss']:.4f} nats per token, {r['val_bits_per_byte']:.4f} bits per "
+                       f"byte, over {r['val_tokens']:,} tokens"),
+        ("speed", f"{r['tokens_per_second']:,.0f} tokens/s ({r['path']}){mfu}"),
+        ("peak memory", format_bytes(r["peak_memory_bytes"])),
+        ("cache", f"{r['cache_bytes_per_token']:,} bytes per token in {r['dtype']}"),
+        ("saved", f"step {r['step']:,} in {r['out']}"),
+    ])  # fmt: skip

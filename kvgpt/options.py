@@ -1,0 +1,258 @@
+"""Every setting of every command. Flags, TOML keys and Python arguments are all these fields.
+
+Nothing here imports torch, so `--help` answers at once.
+"""
+
+import difflib
+import functools
+import tomllib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta
+from tyro.conf import Positional, Suppress, UseAppendAction
+
+from kvgpt import ROOT
+from kvgpt.errors import UserError
+from kvgpt.files import read_text
+
+Count = Annotated[int, Meta(ge=1, le=10**15)]
+Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]  # the bounds also keep out NaN and infinity
+Share = Annotated[float, Meta(ge=0, le=1)]
+DType = Literal["float32", "bfloat16", "float16"]
+T = TypeVar("T")
+
+_hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
+_bare_hints = functools.cache(get_type_hints)
+
+
+def checked(kind: type, name: str, value: object) -> Any:
+    hints = _hints(kind)
+    if name not in hints:
+        close = difflib.get_close_matches(name, hints, n=1)
+        advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(hints)}"
+        raise UserError(f"there is no setting {name!r}: {advice}")
+    if isinstance(value, str | Path):  # one item may stand for a list of one
+        value = [str(value)] if get_origin(_bare_hints(kind)[name]) is list else str(value)
+    elif isinstance(value, list | tuple):
+        value = [str(item) if isinstance(item, Path) else item for item in value]
+    try:
+        return msgspec.convert(value, hints[name])
+    except msgspec.ValidationError as error:
+        raise UserError(f"{name} cannot be {value!r:.60}: {error}") from None
+
+
+def build(kind: type[T], values: dict[str, Any]) -> T:
+    """A dataclass from a dictionary, with unknown keys and wrong types refused."""
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    try:
+        return kind(**{key: checked(kind, key, value) for key, value in values.items()})
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = checked(type(self), item.name, getattr(self, item.name))
+            object.__setattr__(self, item.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Options):
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. Default: the best one here."""
+    dtype: DType | None = None
+    """Default: 16 bits where the hardware does them natively, else float32."""
+    compile: bool | None = None
+    """--compile forces the fastest path, --no-compile the plain one. Default: whichever pays."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Hardware):
+    model: Positional[str | None] = None
+    """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
+    allow_edited: bool = False
+    """Load a run even if model.py now computes something else from its weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Options):
+    data: list[str] = field(default_factory=list)
+    """Files, folders, globs, URLs or hf:DATASET. Default: Python's standard library source."""
+    column: str | None = None
+    """The column that holds the text in JSON Lines, CSV, Parquet or a dataset."""
+    dataset_config: str | None = None
+    """Which configuration of an hf: dataset."""
+    split: str = "train"
+    """Which split of an hf: dataset."""
+    max_tokens: Count | None = None
+    """Stop reading the data after this many tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape(Options):
+    n_layer: Count | None = None
+    n_embd: Count | None = None
+    n_head: Count | None = None
+    """Query heads."""
+    n_kv_head: Count | None = None
+    """Key/value heads: n_head is MHA, 1 is MQA, a divisor in between is GQA."""
+    context: Count | None = None
+    """Tokens that the model reads at once."""
+    attention: str | None = None
+    """A name from VARIANTS in model.py: grouped, latent or your own."""
+    window: Natural | None = None
+    """Each token sees only this many recent tokens; 0 is all of them."""
+    set: list[str] = field(default_factory=list)
+    """Any other field of GPTConfig in model.py, such as --set mlp=swiglu dropout=0.1."""
+    architecture: Suppress[dict[str, Any]] = field(default_factory=dict)
+    """Fields of GPTConfig: a config file's [model] table."""
+
+    def shape(self) -> dict[str, Any]:
+        flags = {item.name: getattr(self, item.name) for item in fields(Shape)}
+        table, settings = flags.pop("architecture"), flags.pop("set")
+        given = {name: value for name, value in flags.items() if value is not None}
+        return dict(table) | parse_settings(settings) | given
+
+
+def parse_settings(settings: list[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs. A value is read as JSON if it can be, and otherwise as a word."""
+    values = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals:
+            raise UserError(f"{setting!r} must look like KEY=VALUE")
+        try:
+            value = msgspec.json.decode(text.lower() if text in ("True", "False") else text)
+        except msgspec.DecodeError:
+            value = text
+        values[key.strip().replace("-", "_")] = value
+    return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Shape, Data, Hardware):
+    """Train a GPT. Flags override the TOML file."""
+
+    config: Positional[str | None] = None
+    """A TOML file, or the name of a built-in one such as quick. Default: default."""
+    out: str | None = None
+    """The run's folder. Default: a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out, or start it if nothing is saved yet."""
+    init: str | None = None
+    """Start from this model's weights and tokenizer: a run, a folder or a Hub name."""
+    teacher: str | None = None
+    """Learn this model's predictions instead of the text's next tokens (distillation)."""
+    tokenizer: str = "bytes"
+    """bytes, a tiktoken encoding such as gpt2, bpe:VOCAB_SIZE, or a model to take it from."""
+    steps: Count = 1000
+    budget: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    """Set the steps to this share of the tokens that --init's run trained on, such as 0.05."""
+    batch_size: Count = 16
+    """Sequences per step, over all processes."""
+    micro_batch: Count | None = None
+    """Sequences per pass on one device; the gradients add up. Default: its whole share."""
+    muon_lr: Amount | None = None
+    """For the blocks' matrices. Default: 0.02, and far lower with --init."""
+    adam_lr: Amount | None = None
+    """For everything else. Default: 0.02, and far lower with --init."""
+    weight_decay: Amount = 0.05
+    warmup: Natural = 10
+    """Steps over which the learning rate rises."""
+    decay: Share = 0.6
+    """The last share of the steps, over which it falls to zero."""
+    save_every: Count = 500
+    """Validate and save after this many steps, and at the end."""
+    val_tokens: Count = 250_000
+    """A longer validation text is sampled, always at the same evenly spaced places."""
+    seed: Natural = 0
+    plot: bool = True
+    """Draw loss.png at the end."""
+
+    @classmethod
+    def from_file(cls, config: str | Path, **overrides: Any) -> "TrainOptions":
+        """Read a TOML file, or a shipped config by name, such as "quick"."""
+        path = Path(config)
+        shipped = {file.stem: file for file in sorted((ROOT / "configs").glob("*.toml"))}
+        if not path.is_file():
+            if path.stem not in shipped or path.parent not in (Path(), Path("configs")):
+                raise UserError(f"no config file {path}. These are built in: {', '.join(shipped)}")
+            path = shipped[path.stem]
+        try:
+            values = tomllib.loads(read_text(path, limit=100_000))
+            table = values.pop("model", {})
+            table = checked(cls, "architecture", table)
+            # Shape keys may stand at the top too. Flags must be able to override them there.
+            top = build(cls, values | {"architecture": table})
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}: {error}") from None
+        shape = {item.name for item in fields(Shape)}
+        rest = {key: value for key, value in vars(top).items() if key not in shape}
+        if overrides.get("init") and not top.init:  # rates for a fresh start would wreck it
+            rest |= {"muon_lr": None, "adam_lr": None}
+        return build(cls, rest | {"architecture": top.shape()} | overrides)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    max_new_tokens: Natural = 256
+    temperature: Amount = 0.8
+    """0 always takes the likeliest token."""
+    top_k: Natural = 0
+    """Choose among this many of the likeliest tokens; 0 is all."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """Choose among the likeliest tokens that add up to this probability."""
+    stop: UseAppendAction[list[Annotated[str, Meta(min_length=1)]]] = field(default_factory=list)
+    """End at this text, which is left out. Repeatable."""
+    seed: Natural | None = None
+    """Default: a new one each time."""
+    ignore_eos: bool = False
+    """Keep going past the end-of-text token."""
+    num_samples: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    """Completions for each prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Sampling, Source):
+    """Generate text, and watch the KV cache grow."""
+
+    prompt: UseAppendAction[list[str]] = field(default_factory=list)
+    """Text to continue. Repeat the flag for a batch."""
+    prompt_file: str | None = None
+    """A UTF-8 file whose whole text is one more prompt."""
+    cache: bool = True
+    """--no-cache reads the whole text again for every token, to show what the cache buys."""
+    int8_cache: bool = False
+    """Store the cache in 8 bits."""
+    context: Count | None = None
+    """Hold at most this many tokens. Default: the model's context (in a chat, up to 8,192)."""
+    chat: bool = False
+    """Talk with an instruct model, keeping the cache from turn to turn."""
+    system: str | None = None
+    """The chat's system message."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(Data, Source):
+    """Measure a model's loss, perplexity and bits per byte on the whole of some text."""
+
+    context: Count | None = None
+    """Tokens per window. Default: the model's context, up to 1,024."""
+    int8_cache: bool = False
+    """Read keys and values through an 8-bit cache, to measure what that costs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    """Write a model as a folder that transformers loads."""
+
+    model: Positional[str | None] = None
+    """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
+    out: str
+    """A new folder."""

@@ -1,0 +1,161 @@
+"""Settle what a training run starts from, and refuse what cannot work before any time is spent."""
+
+import itertools
+from dataclasses import asdict, dataclass, fields, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgpt import checkpoint
+from kvgpt.corpus import Split, choose_tokenizer
+from kvgpt.device import require_memory
+from kvgpt.errors import UserError
+from kvgpt.hub import MANIFEST, RUNS, locate
+from kvgpt.load import load, run_folder
+from kvgpt.model import GPT, GPTConfig
+from kvgpt.options import Data, TrainOptions, build
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.weights import count_parameters, skeleton
+
+FRESH_LR = 0.02, 0.02  # Muon, AdamW
+PRETRAINED_LR = 1e-3, 1e-4
+UPTRAINING_SHARE = 0.25  # of the learning rates that one of our own runs was trained with
+# Changing one of these would make a resumed run a different experiment.
+FIXED_ON_RESUME = "batch_size muon_lr adam_lr weight_decay warmup decay seed tokenizer".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: TrainOptions  # with the defaults that depend on --init filled in
+    config: GPTConfig
+    tokenizer: Tokenizer
+    context: int  # of a training sequence; a pretrained model's own may be far longer
+    weights: dict[str, Tensor] | None = None
+    optimizer: dict[str, Tensor] | None = None
+    saved: checkpoint.Manifest | None = None
+
+
+def choose_folder(options: TrainOptions) -> Path:
+    if options.out:
+        return Path(options.out)
+    if options.resume:
+        raise UserError("--resume needs --out, the folder of the run to continue")
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    folders = (RUNS / (f"{stamp}-{n}" if n else stamp) for n in itertools.count())
+    return next(folder for folder in folders if not folder.exists())
+
+
+def training_record(model: str | None) -> dict[str, Any]:
+    """How one of our runs was trained. Empty for other models."""
+    run = run_folder(locate(model))
+    return checkpoint.read_manifest(run).training if run else {}
+
+
+def make_plan(options: TrainOptions, folder: Path) -> Plan:
+    if (folder / MANIFEST).exists():
+        return _resumed(options, folder)
+    if options.init:
+        return _from_model(options)
+    if options.budget:
+        raise UserError("--budget is a share of another run's tokens: name that run with --init")
+    tokenizer = choose_tokenizer(options.tokenizer, options)
+    config = _fresh_config(options, tokenizer)
+    return Plan(_with_rates(options, *FRESH_LR), config, tokenizer, config.context)
+
+
+def _fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
+    unit = 64 if tokenizer.vocab_size > 4096 else 8  # round sizes multiply faster
+    config = build(GPTConfig, {"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape())
+    if config.vocab_size < tokenizer.vocab_size:
+        raise UserError(f"vocab_size must be at least the tokenizer's {tokenizer.vocab_size}")
+    return config
+
+
+def _with_rates(options: TrainOptions, muon: float, adam: float) -> TrainOptions:
+    muon = muon if options.muon_lr is None else options.muon_lr
+    return replace(options, muon_lr=muon, adam_lr=adam if options.adam_lr is None else options.adam_lr)
+
+
+def _from_model(options: TrainOptions) -> Plan:
+    model, tokenizer = load(options.init, "cpu", "float32")
+    flags = replace(options, architecture={}).shape()  # a config file's shape gives way
+    context = min(options.shape().get("context", 256), model.config.context)
+    flags.pop("context", None)
+    config = build(GPTConfig, asdict(model.config) | flags)
+    if changed := [k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)]:  # noqa: E501 # fmt: skip
+        raise UserError(f"--init fixes {changed[0]}; to change n_kv_head, use `kvgpt convert`")
+    record, rates = training_record(options.init), PRETRAINED_LR
+    if source := record.get("options"):
+        share = 1 if source.get("init") else UPTRAINING_SHARE
+        rates = share * source["muon_lr"], share * source["adam_lr"]
+        if not options.data:
+            options = replace(options, **{item.name: source[item.name] for item in fields(Data)})
+    if options.budget:
+        if "tokens" not in record:
+            raise UserError(f"nothing records how long {options.init} trained: give --steps")
+        steps = round(options.budget * record["tokens"] / (options.batch_size * context))
+        options = replace(options, steps=max(1, steps))
+    return Plan(_with_rates(options, *rates), config, tokenizer, context, model.state_dict())
+
+
+def _resumed(options: TrainOptions, folder: Path) -> Plan:
+    saved = checkpoint.read_manifest(folder)
+    if "checksum" not in saved.training:
+        raise UserError(f"{folder} is a model and not a run in progress: pass it as --init")
+    before = build(TrainOptions, saved.training["options"])
+    model, tokenizer = checkpoint.read_model(folder, latest=True), checkpoint.read_tokenizer(folder)
+    options = _with_rates(options, before.muon_lr or 0.0, before.adam_lr or 0.0)
+    if options.init and not options.data:
+        options = replace(options, **{item.name: getattr(before, item.name) for item in fields(Data)})
+    if options.budget:
+        options = replace(options, steps=round(before.steps * options.budget / (before.budget or 1)))
+    now, then = ({key: getattr(o, key) for key in FIXED_ON_RESUME} for o in (options, before))
+    if not options.init:
+        now, then = now | asdict(_fresh_config(options, tokenizer)), then | asdict(model.config)
+    if changes := [f"{key} was {then[key]}, not {now[key]}" for key in now if now[key] != then[key]]:
+        raise UserError(f"{folder} was trained with other settings ({'; '.join(changes)})")
+    state = checkpoint.read_optimizer(folder)
+    context = saved.training["context"]
+    return Plan(options, model.config, tokenizer, context, model.state_dict(), state, saved)
+
+
+def check_data(plan: Plan, train: Split, val: Split, checksum: int) -> None:
+    if min(len(train), len(val)) <= plan.context:
+        raise UserError(
+            f"too little text: {len(train):,} tokens to train on and {len(val):,} to validate, and "
+            f"each needs more than the context of {plan.context}. Add text, or lower --context"
+        )
+    if plan.saved and plan.saved.training["checksum"] != checksum:
+        raise UserError(
+            "the data is not what this run was trained on. To go on with other text, start a new "
+            "run with --init"
+        )
+
+
+def new_model(plan: Plan, rows: int, device: torch.device) -> GPT:
+    """The model at its starting weights, once it is clear that training it fits in memory."""
+    c = plan.config
+    weights = 16 * count_parameters(skeleton(c))  # with gradients and the optimiser's state
+    activations = 2 * rows * plan.context * c.n_layer * (8 * c.n_embd + 2 * c.mlp_dim)
+    masks = c.n_layer * (c.n_head // c.n_kv_head) * plan.context**2
+    remedy = "lower --micro-batch or --context, or shrink the model"
+    require_memory(weights + activations * (2 if device.type == "cpu" else 1) + masks, device, "training", remedy)  # noqa: E501 # fmt: skip
+    torch.manual_seed(plan.options.seed)
+    model = GPT(c)
+    if plan.weights:
+        model.load_state_dict(plan.weights)
+        plan.weights.clear()
+    return model.to(device)
+
+
+def load_teacher(plan: Plan, device: torch.device) -> GPT | None:
+    if not plan.options.teacher:
+        return None
+    teacher, tokenizer = load(plan.options.teacher, str(device), "float32")
+    same = tokenizer == plan.tokenizer and teacher.config.vocab_size == plan.config.vocab_size
+    if not same or teacher.config.context < plan.context:
+        raise UserError("--teacher must have the student's tokenizer, and at least its context")
+    return teacher

@@ -1,0 +1,107 @@
+"""`kvgpt generate` as a person sees it: streamed text, the meter, and the chat loop."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kvgpt.console import LiveText, note, printable
+from kvgpt.errors import UserError
+from kvgpt.files import read_text
+from kvgpt.generate import Generator, Watcher, generate
+from kvgpt.load import load_source
+from kvgpt.model import GPT
+from kvgpt.options import GenerateOptions
+from kvgpt.report import Report
+from kvgpt.tokenizer import Tokenizer
+
+CHAT_CONTEXT = 8192
+
+
+def _streaming(live: LiveText) -> Watcher:
+    def watch(report: Report, row: int, text: str) -> None:
+        if row == 0:
+            live.write(text)
+        live.meter(report.meter)
+
+    return watch
+
+
+def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
+    prompts = list(options.prompt)
+    if options.prompt_file:
+        prompts.append(read_text(Path(options.prompt_file)))
+    if options.system and not options.chat:
+        raise UserError("--system belongs to a chat: add --chat")
+    model, tokenizer = load_source(options)
+    if options.chat:
+        return _chat(model, tokenizer, options, prompts, echo)
+    prompts = prompts or [""]
+    with LiveText(echo) as live:  # the first row streams; the others follow when all are done
+        stream, shown = _streaming(live), False
+
+        def watch(report: Report, row: int, text: str) -> None:
+            nonlocal shown
+            stream(report, row, text if shown else prompts[0] + text)
+            shown = True
+
+        report = generate(model, tokenizer, prompts, watch, **vars(options))
+    for index, row in enumerate(report.completions):
+        if index and echo:
+            print(f"{'-' * 20}\n{printable(prompts[index // options.num_samples] + row.text)}")
+    note(f"\n{report}")
+    return report.as_json()
+
+
+def _messages() -> Iterator[str]:
+    if sys.stdin.isatty():
+        note("Type a message. /reset starts again; /quit or Ctrl-D ends.")
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing)
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            asking = sys.stdin.isatty() and sys.stdout.isatty()
+            if (line := input("> " * asking).strip()) == "/quit":
+                return
+            if line:
+                yield line
+
+
+def _chat(
+    model: GPT, tokenizer: Tokenizer, options: GenerateOptions, given: list[str], echo: bool
+) -> dict[str, Any]:
+    from kvgpt.chat import chat_encoder, fit
+
+    if options.num_samples > 1:
+        raise UserError("a chat has one answer a turn: drop --num-samples")
+    encode = chat_encoder(tokenizer)
+    context = min(options.context or CHAT_CONTEXT, model.config.context)
+    options = GenerateOptions(**vars(options) | {"context": context})
+    generator = Generator(model, tokenizer, options, 1, context)
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    messages, turns, report = list(system), [], None
+    for line in given or _messages():
+        if line == "/reset":
+            messages = list(system)
+            continue
+        messages.append({"role": "user", "content": line})
+        try:
+            prompt, dropped = fit(messages, encode, context - min(options.max_new_tokens, context // 2))
+        except UserError as error:
+            if given or not sys.stdin.isatty():
+                raise
+            note(str(error))
+            continue
+        if dropped:
+            note(f"[the context is full: the oldest {dropped} exchanges are forgotten]")
+        with LiveText(echo) as live:
+            report = generator.run([prompt], _streaming(live))
+        reused = len(prompt) - report.prefill_tokens
+        note(f"[{report.meter()} | read {report.prefill_tokens:,}, reused {reused:,}]")
+        messages.append({"role": "assistant", "content": report.completions[0].text})
+        turns.append(report.as_json())
+    if report is None:
+        return {"completions": [], "turns": []}
+    note(f"\n{report}")
+    return turns[-1] | {"completions": [turn["completions"][0] for turn in turns], "turns": turns}

@@ -1,0 +1,71 @@
+"""Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
+
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kvgpt.device import require_memory
+from kvgpt.errors import UserError
+from kvgpt.model import GPT, GPTConfig
+
+MAX_LAYERS = 1024
+
+
+class _NoWeights(TorchFunctionMode):
+    """Skip initialisation. Unlike the meta device, this leaves a variant's own buffers real."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and "dtype" in kwargs:  # how torch.nn's layers make their weights
+            return func(*args, **kwargs | {"device": "meta"})
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs.get("tensor")
+        return func(*args, **kwargs)
+
+
+def skeleton(config: GPTConfig) -> GPT:
+    """The model's shapes, at almost no cost in time or memory."""
+    if config.n_layer > MAX_LAYERS:
+        raise UserError(f"n_layer ({config.n_layer:,}) is over the limit of {MAX_LAYERS:,}")
+    try:
+        with _NoWeights():
+            return GPT(config)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"cannot build this model: {error}") from None
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT:
+    model = skeleton(config)
+    try:
+        model.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        detail = " ".join(str(error).split())[:400]
+        raise UserError(f"the weights in {name} do not fit model.py's model. {detail}") from None
+    return model.eval()
+
+
+def read_tensors(path: Any) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}): restore it from a copy") from None
+
+
+def random_model(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> GPT:
+    """For tests and timing. A new GPT has zeros in each block, which would hide any mistake."""
+    model, generator = skeleton(config), torch.Generator(device).manual_seed(0)
+    require_memory(count_parameters(model) * dtype.itemsize, device, "the model", "shrink it")
+    weights = model.state_dict()
+    for name, shape in ((name, weight.shape) for name, weight in model.named_parameters()):
+        spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+        weight = torch.randn(shape, generator=generator, device=device) * spread
+        weights[name] = (weight + name.endswith("norm.weight")).to(dtype)
+    return assemble(config, weights, "a random model").to(device, dtype)
