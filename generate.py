@@ -14,7 +14,6 @@ if __name__ == "__main__":  # first, so that --help need not wait for torch
 
     script("generate")
 
-import math
 from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any
@@ -29,7 +28,7 @@ from kvgpt.errors import UserError
 from kvgpt.fast.stepper import Stepper, choose_paths
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import GenerateOptions, build
-from kvgpt.prefill import chunk_size, read_chunk
+from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
 from kvgpt.report import Report
 from kvgpt.sampling import Sampler, require_finite
 from kvgpt.tokenizer import Tokenizer
@@ -62,10 +61,7 @@ class Generator:
     ) -> None:
         self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
         self.device, config = model.embed.weight.device, model.config
-        self.context = min(options.context or config.context, config.context)
-        windows = [attn.window or math.inf for attn in model.attentions()]
-        if config.positions == "rope" and max(windows) <= config.context and not options.context:
-            self.context = 2**62  # no token looks past its window, so the text need never be cut
+        self.context = context_limit(model, options.context)
         length, int8 = min(length, self.context), options.int8_cache
 
         self.cache: KVCache | None = None
@@ -83,8 +79,9 @@ class Generator:
         def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor) -> Tensor:
             return model.forward(tokens, pos, cache.view(filled))[:, 0]
 
+        widest = max(attn.window or length for attn in model.attentions())
         paths = choose_paths(model, options.compile, options.max_new_tokens, cache.nbytes)
-        self.step = Stepper(model, step, paths, int(min(length, max(windows) + 1)), int8)
+        self.step = Stepper(model, step, paths, min(length, widest + 1), int8)
 
     def prefill(self, row: int, tokens: list[int]) -> tuple[Tensor, int]:
         """Make a row of the cache hold `tokens`. Returns the next logits, and how many were read."""
@@ -165,7 +162,7 @@ class Generator:
         while live := [i for i, row in enumerate(rows) if not row.finish_reason]:
             for i in live:
                 if len(self.cached[i]) == self.context:  # full: start over from the newer half
-                    kept, self.cached[i] = self.cached[i][(self.context + 1) // 2 :], []
+                    kept, self.cached[i] = newer_half(self.cached[i], self.context), []
                     if kept:
                         self.prefill(i, kept)
                     report.context_restarts += 1

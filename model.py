@@ -107,12 +107,16 @@ class LayerCache:
     buffers: list[Tensor]  # one (B, heads, S, width) per stream; if 8-bit, then their scales
     ring: bool = False
 
+    @property
+    def length(self) -> int:
+        return self.buffers[0].shape[2]
+
     def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
         """Store the streams `new`, each (B, heads, T, width), at consecutive positions (B, T).
 
         Returns the stored streams, and the position that each slot holds (negative: empty).
         """
-        T, S = pos.shape[1], self.buffers[0].shape[2]
+        T, S = pos.shape[1], self.length
         packed = self.pack(new)
         rows = torch.arange(len(pos), device=pos.device)[:, None]
         if self.ring and T > 1:
@@ -130,8 +134,7 @@ class LayerCache:
 
     def positions(self, last: Tensor) -> Tensor:
         """What each slot holds, (B, S), once the positions up to `last` (B, 1) are written."""
-        S = self.buffers[0].shape[2]
-        return last - (last - torch.arange(S, device=last.device)) % S
+        return last - (last - torch.arange(self.length, device=last.device)) % self.length
 
     def pack(self, streams: tuple[Tensor, ...]) -> list[Tensor]:
         """An 8-bit cache keeps each vector as whole numbers up to 127, times one scale."""
@@ -158,9 +161,8 @@ class KVCache:
         """The same memory, cut to `length` tokens, so that a step reads only what is filled."""
         layers = []
         for layer in self.layers:
-            wraps = layer.ring and length > layer.buffers[0].shape[2]
             buffers = [buffer[rows, :, :length] for buffer in layer.buffers]
-            layers.append(replace(layer, buffers=buffers, ring=wraps))
+            layers.append(replace(layer, buffers=buffers, ring=layer.ring and length > layer.length))
         return KVCache(layers)
 
     @property
@@ -278,8 +280,8 @@ class LatentAttention(Attention):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__(config, layer)
         C, H, D, L = config.n_embd, config.n_head, config.head_dim, config.latent_dim
-        if D % 4 or config.qk_norm:
-            raise ValueError("latent attention needs qk_norm off and a head_dim divisible by 4")
+        if D % 4 or config.qk_norm:  # keys that are never made cannot be normalised
+            raise ValueError("latent attention needs qk_norm=false and a head_dim divisible by 4")
         R = D // 2  # the width of the rotary key
         self.streams = {"latent and rotary key": Stream(1, L + R)}
         self.query = nn.Linear(C, H * (D + R), bias=False)
@@ -358,10 +360,10 @@ class GPT(nn.Module):
         self.norm = make_norm(config)
         self.head = None if config.tie_embeddings else nn.Linear(C, config.vocab_size, bias=False)
         for name, weight in self.named_parameters():
-            if name.endswith(("out.weight", "bias")):
-                nn.init.zeros_(weight)  # each block starts as "change nothing"
-            elif name.endswith("embed.weight") and config.tie_embeddings:
-                nn.init.normal_(weight, std=0.02)  # small, as it makes the logits too
+            if name.endswith(("out.weight", "head.weight", "bias")):
+                nn.init.zeros_(weight)  # blocks start by changing nothing, and all logits equal
+            elif name.endswith("embed.weight"):  # smaller if it makes the logits too
+                nn.init.normal_(weight, std=0.02 if config.tie_embeddings else 0.3)
 
     def forward(
         self, tokens: Tensor, pos: Tensor | None = None, cache: KVCache | None = None

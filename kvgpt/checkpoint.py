@@ -26,8 +26,9 @@ from kvgpt.files import atomic, read_json, write_json
 from kvgpt.hub import MANIFEST
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
+from kvgpt.sizing.layout import Layer
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import assemble, read_tensors
+from kvgpt.weights import assemble, count_parameters, read_tensors
 
 FORMAT_VERSION = 1
 TOKENIZER = "vocabulary.json"
@@ -56,6 +57,8 @@ class Manifest:
     latest: Snapshot
     best: Snapshot
     checksums: dict[str, int]  # CRC-32 of each file
+    cache: list[Layer]  # this and the next let `kvgpt size` answer without building the model
+    parameters: int
     training: dict[str, Any] = field(default_factory=dict)
 
 
@@ -139,7 +142,14 @@ def save(
     if old and old.best.val_loss is not None and (val_loss is None or val_loss > old.best.val_loss):
         best = old.best
     checksums = {name: old.checksums[name] for name in (TOKENIZER, best.weights) if old and name in old.checksums}  # noqa: E501 # fmt: skip
-    manifest = Manifest(FORMAT_VERSION, asdict(model.config), latest, best, {}, training or {})
+    config = model.config
+    cache = [
+        Layer(config.n_head, tuple(a.streams.values()), a.window, config.attention == "latent")
+        for a in model.attentions()
+    ]
+    manifest = Manifest(
+        FORMAT_VERSION, asdict(config), latest, best, {}, cache, count_parameters(model), training or {}
+    )
     try:
         if not old:
             write_json(folder / TOKENIZER, asdict(tokenizer))

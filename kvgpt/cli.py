@@ -1,5 +1,6 @@
 """The `kvgpt` command. Each command imports what it needs only once its flags are parsed."""
 
+import importlib
 import json
 import os
 import sys
@@ -18,7 +19,8 @@ from kvgpt.hub import MANIFEST
 
 T = TypeVar("T")
 Result = dict[str, Any]
-LISTS = ("--data", "--set", "--variants")  # flags that take several values
+Command = Callable[[list[str], bool], Result]  # (arguments, whether to print for people)
+LISTS = ("--data", "--set", "--variants", "--contexts", "--batches", "--kv-heads")  # flags that take several values
 
 
 def _gather_lists(args: list[str]) -> list[str]:
@@ -101,11 +103,66 @@ def _export(args: list[str], show: bool) -> Result:
     return {"out": options.out, "model_type": family}
 
 
-COMMANDS: dict[str, tuple[Callable[[list[str], bool], Result], str]] = {
+def _size(args: list[str], show: bool) -> Result:
+    options = parse(o.SizeOptions, args)
+    from kvgpt.size import answer, find_layout, number_bytes
+    from kvgpt.sizing import show as shown
+
+    layouts = {name: find_layout(name or None, options) for name in options.models or [""]}
+    answers = [answer(layout, options) | {"model": name} for name, layout in layouts.items()]
+    tokens, (first, *more) = [a["tokens"] for a in answers], answers
+    if show and more:
+        notes = [f"{a['model']}: {line}" for a in answers for line in a["notes"]]
+        print(printable("\n".join([shown.side_by_side(list(layouts), answers, tokens), *notes])))
+    elif show:
+        print(printable(shown.describe(first)))
+    if options.plot:
+        if not more and first["alternatives"]:
+            own = layouts.popitem()[1]
+            for other in first["alternatives"]:
+                heads = other["kv_heads"]
+                name = f"{other['kind']}, {heads} KV"
+                layouts[name] = own if heads == first["kv_heads"] else own.with_kv_heads(heads)
+        shown.plot(Path(options.plot), layouts, max(tokens), number_bytes(options))
+    return {"models": answers} if more else first
+
+
+def _batch(args: list[str], show: bool) -> Result:
+    options = parse(o.BatchOptions, args)
+    from kvgpt.serving.command import run_batch
+
+    return run_batch(options, show)
+
+
+def _reporting(kind: type, module: str) -> Command:
+    """A command whose module has a function of the same name, and `show` for its result."""
+
+    def command(args: list[str], show: bool) -> Result:
+        options: object = parse(kind, args)
+        code = importlib.import_module(f"kvgpt.{module}")
+        result: Result = getattr(code, module.rpartition(".")[2])(options)
+        if show:
+            print(printable(code.show(result)))
+        if "plot" in result:
+            note(f"\nthe figure is {result['plot']}")
+        return result
+
+    return command
+
+
+COMMANDS: dict[str, tuple[Command, str]] = {
     "train": (_train, "train a GPT, or fine-tune one"),
     "generate": (_generate, "generate text or chat, and watch the cache grow"),
     "eval": (_eval, "measure loss, perplexity and bits per byte"),
     "export": (_export, "write a folder that transformers loads"),
+    "size": (_size, "size any model's cache, and see how many chats fit"),
+    "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
+    "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant in model.py"),
+    "compare": (_reporting(o.CompareOptions, "lab.compare"), "train variants side by side"),
+    "convert": (_reporting(o.ConvertOptions, "convert"), "give a trained model fewer KV heads"),
+    "paper": (_reporting(o.PaperOptions, "conversion.paper"), "rerun the GQA paper's experiment"),
+    "batch": (_batch, "run many requests in fixed memory"),
+    "rush": (_reporting(o.RushOptions, "serving.rush"), "stage a rush of chats for MHA, GQA and MQA"),
 }
 
 

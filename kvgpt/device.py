@@ -3,6 +3,7 @@
 import platform
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -75,7 +76,19 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    if sys.platform != "linux":
+        return peak
+    # There ru_maxrss includes the peak of the process that started this one.
+    own = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()
+    return 1024 * (int(own[0]) if own else peak)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":  # elsewhere, the peak is that of the process so far
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def free_memory(device: torch.device) -> int:

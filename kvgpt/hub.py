@@ -1,11 +1,14 @@
 """From what a user typed as MODEL to a folder on this machine."""
 
+import itertools
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvgpt.errors import UserError
+from kvgpt.errors import UserError, first_line
+from kvgpt.files import cache_dir
 
 MANIFEST = "checkpoint.json"
 RUNS = Path("runs")
@@ -13,6 +16,12 @@ SMALL_FILES = [
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "chat_template.jinja", "model.safetensors.index.json",
 ]  # fmt: skip
+
+
+def new_run_path(prefix: str = "", suffix: str = "") -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    paths = (RUNS / f"{prefix}{stamp}{f'-{n}' if n else ''}{suffix}" for n in itertools.count())
+    return next(path for path in paths if not path.exists())
 
 
 def newest_run() -> Path:
@@ -27,9 +36,8 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub client's errors share no narrower base
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise UserError(
-            f"{name} is not a folder here, and the Hub did not give it ({reason}). "
+            f"{name} is not a folder here, and the Hub did not give it ({first_line(error)}). "
             "Check the name and the connection; a gated model needs `hf auth login`"
         ) from None
 
@@ -57,8 +65,6 @@ def locate(model: str | Path | None, weights: bool = True, tokenizer: bool = Tru
         raise UserError(f"{model} does not exist: name a run folder, a model folder or a Hub model")
     folder = fetch(name, "config.json").parent
     if weights or tokenizer:
-        from kvgpt.files import cache_dir
-
         done = cache_dir() / "downloaded" / f"{folder.name}-{'whole' if weights else 'tokenizer'}"
         needed = "*.safetensors" if weights else "tokenizer.json"
         if not (done.exists() and any(folder.glob(needed))):

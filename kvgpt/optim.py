@@ -14,11 +14,17 @@ from kvgpt.options import TrainOptions
 
 ADAM_BETAS = (0.8, 0.95)
 MOMENTUM = 0.9
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Odd polynomials that, one after another, take every singular value near 1. The early ones are
+# steep, to lift the small values in few steps.
+NEWTON_SCHULZ = [
+    (4.0848, -6.8946, 2.9270), (3.9505, -6.3029, 2.6377), (3.4445, -4.7750, 2.0315),
+    (2.8366, -3.0525, 1.2012),
+]  # fmt: skip
 
 
-def schedule(step: int, steps: int, warmup: int, decay: float) -> float:
+def schedule(step: int, steps: int, warmup: int | None, decay: float) -> float:
     """The learning rate's multiplier: up for `warmup` steps, down over the last `decay` share."""
+    warmup = steps // 50 if warmup is None else warmup
     return min(1.0, (step + 1) / max(warmup, 1), (steps - step) / max(decay * steps, 1))
 
 

@@ -23,6 +23,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]  # the bounds also keep out NaN and infinity
 Share = Annotated[float, Meta(ge=0, le=1)]
 DType = Literal["float32", "bfloat16", "float16"]
+Plot = Annotated[str, Meta(pattern=r"\.(png|svg|pdf)$")]
 T = TypeVar("T")
 
 _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
@@ -163,8 +164,8 @@ class TrainOptions(Shape, Data, Hardware):
     adam_lr: Amount | None = None
     """For everything else. Default: 0.02, and far lower with --init."""
     weight_decay: Amount = 0.05
-    warmup: Natural = 10
-    """Steps over which the learning rate rises."""
+    warmup: Natural | None = None
+    """Steps over which the learning rate rises. Default: 2% of them."""
     decay: Share = 0.6
     """The last share of the steps, over which it falls to zero."""
     save_every: Count = 500
@@ -256,3 +257,155 @@ class ExportOptions(Options):
     """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
     out: str
     """A new folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeOptions(Options):
+    """Size a model's KV cache: how many chats fit, and how fast they can run."""
+
+    models: Positional[list[str]] = field(default_factory=list)
+    """config.json files, model folders, Hub names or runs. Default: the newest run."""
+    tokens: Count | None = None
+    """In each chat. Default: the model's context."""
+    dtype: Literal["float32", "bfloat16", "float16", "float8", "fp8", "int8"] = "bfloat16"
+    int8_cache: bool = False
+    """kvgpt's own 8-bit cache, with one scale of --dtype for each vector."""
+    cache_memory: str | None = None
+    """Memory for the cache on each GPU, such as 60GB."""
+    gpu: str | None = None
+    """A name such as h100, or a size such as 24GB. The cache gets what the weights leave."""
+    reserve: Share = 0.1
+    """The share of --gpu that is kept for activations and the runtime."""
+    weights: str | None = None
+    """The weights' size, such as 16GB. Default: their files' size, or an estimate."""
+    chats: Count | None = None
+    """How many run at once. Default: as many as fit."""
+    tp: Count = 1
+    """GPUs that share each layer (tensor parallelism)."""
+    bandwidth: str | None = None
+    """Bytes a second of one GPU's memory, such as 3TB. Default: that of --gpu."""
+    tflops: Amount | None = None
+    """One GPU's 16-bit TFLOP/s. Default: that of --gpu."""
+    n_layer: Count | None = None
+    """With the next five flags, a shape in place of a model."""
+    n_head: Count | None = None
+    n_kv_head: Count | None = None
+    head_dim: Count | None = None
+    n_embd: Count | None = None
+    window: Natural | None = None
+    plot: Plot | None = None
+    """Draw memory against context in this .png file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Sampling):
+    """What one line of a requests file may set for itself."""
+
+    num_beams: Annotated[int, Meta(ge=1, le=64)] = 1
+    """Above 1, beam search in place of sampling."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Decoding, Hardware):
+    cache_memory: str = "1GB"
+    """The size of the pool."""
+    block_size: Annotated[int, Meta(ge=1, le=65_536)] = 16
+    """Tokens in a block."""
+    max_running: Count = 256
+    """The most sequences in one step."""
+    int8_cache: bool = False
+    """Store the pool in 8 bits."""
+    context: Count | None = None
+    """Hold at most this many tokens of each chat. Default: the model's context."""
+    reserve: bool = False
+    """Give each chat room for the whole context at once, to show what paging buys."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(Serving, Source):
+    """Run many requests in fixed memory, with a paged cache and continuous batching."""
+
+    requests: Positional[str | None] = None
+    """JSON Lines, each like {"prompt": "Hello", "max_new_tokens": 50}."""
+    out: str | None = None
+    """Results are added to this file as they finish. Default: a new one under runs/."""
+    resume: bool = False
+    """Skip the requests that --out already answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RushOptions(Hardware):
+    """Stage a rush of chats for MHA, GQA and MQA in the same memory, paged and reserved."""
+
+    chats: Annotated[int, Meta(ge=1, le=10_000)] = 40
+    cache_memory: str | None = None
+    """Default: room for two MHA chats of the greatest length."""
+    plot: Plot = "runs/rush.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(Shape, Hardware):
+    """Time prefill and decode on random weights, over KV heads, context and batch."""
+
+    model: Positional[str | None] = None
+    """Take the shape from this model, or from smollm2 or llama-8b. Default: a small one."""
+    kv_heads: list[Count] = field(default_factory=list)
+    """Default: MHA, GQA and MQA."""
+    contexts: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [128, 1024, 4096])
+    batches: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [1, 8])
+    new_tokens: Count = 64
+    int8_cache: bool = False
+    plot: Plot = "runs/bench.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(Shape):
+    """Test every attention variant in model.py against the contract. --attention picks one."""
+
+    device: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Data, Hardware):
+    config: str = "gqa"
+    """The TOML file, or built-in config, that every run starts from."""
+    steps: Count | None = None
+    """Default: the config's."""
+    seeds: Annotated[int, Meta(ge=1, le=100)] = 3
+    out: str | None = None
+    """Default: a folder under runs/ named after the settings, so that a rerun resumes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Experiment):
+    """Train variants on the same data, tokens and seeds, and compare quality with cost."""
+
+    variants: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["mha", "gqa", "mqa"])
+    """mha, gqa, mqa, window, int8, a name from VARIANTS, or all. Settings: gqa:n_kv_head=4."""
+    match_parameters: bool = False
+    """Widen or narrow each variant's MLP to the first one's parameter count."""
+    recall_steps: Count = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperOptions(Experiment):
+    """Rerun the GQA paper's conversion and uptraining experiment at small scale."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(Data):
+    """Turn a trained model into one with fewer KV heads."""
+
+    model: Positional[str | None] = None
+    """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
+    data: list[str] = field(default_factory=list)
+    """Calibration text, in any form that train takes. Default: text that the model samples."""
+    n_kv_head: Count
+    method: Literal["fitted", "mean", "first", "random"] = "fitted"
+    out: str | None = None
+    """A new folder. Default: one under runs/."""
+    calibration_tokens: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
+    refit_steps: Natural = 16
+    """Gradient steps on each layer's attention, in the fitted method."""
+    seed: Natural = 0
+    device: str | None = None

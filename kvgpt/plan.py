@@ -1,8 +1,6 @@
 """Settle what a training run starts from, and refuse what cannot work before any time is spent."""
 
-import itertools
 from dataclasses import asdict, dataclass, fields, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from kvgpt import checkpoint
 from kvgpt.corpus import Split, choose_tokenizer
 from kvgpt.device import require_memory
 from kvgpt.errors import UserError
-from kvgpt.hub import MANIFEST, RUNS, locate
+from kvgpt.hub import MANIFEST, locate, new_run_path
 from kvgpt.load import load, run_folder
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Data, TrainOptions, build
@@ -43,9 +41,7 @@ def choose_folder(options: TrainOptions) -> Path:
         return Path(options.out)
     if options.resume:
         raise UserError("--resume needs --out, the folder of the run to continue")
-    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-    folders = (RUNS / (f"{stamp}-{n}" if n else stamp) for n in itertools.count())
-    return next(folder for folder in folders if not folder.exists())
+    return new_run_path()
 
 
 def training_record(model: str | None) -> dict[str, Any]:
@@ -62,11 +58,11 @@ def make_plan(options: TrainOptions, folder: Path) -> Plan:
     if options.budget:
         raise UserError("--budget is a share of another run's tokens: name that run with --init")
     tokenizer = choose_tokenizer(options.tokenizer, options)
-    config = _fresh_config(options, tokenizer)
+    config = fresh_config(options, tokenizer)
     return Plan(_with_rates(options, *FRESH_LR), config, tokenizer, config.context)
 
 
-def _fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
+def fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
     unit = 64 if tokenizer.vocab_size > 4096 else 8  # round sizes multiply faster
     config = build(GPTConfig, {"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape())
     if config.vocab_size < tokenizer.vocab_size:
@@ -114,7 +110,7 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
         options = replace(options, steps=round(before.steps * options.budget / (before.budget or 1)))
     now, then = ({key: getattr(o, key) for key in FIXED_ON_RESUME} for o in (options, before))
     if not options.init:
-        now, then = now | asdict(_fresh_config(options, tokenizer)), then | asdict(model.config)
+        now, then = now | asdict(fresh_config(options, tokenizer)), then | asdict(model.config)
     if changes := [f"{key} was {then[key]}, not {now[key]}" for key in now if now[key] != then[key]]:
         raise UserError(f"{folder} was trained with other settings ({'; '.join(changes)})")
     state = checkpoint.read_optimizer(folder)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kvgpt.errors import UserError
 from kvgpt.files import atomic
 
 STYLE = {
@@ -20,8 +19,6 @@ def figure(
     path: Path, panels: int, title: str = "", width: float = 6, height: float = 4, **grid: Any
 ) -> Iterator[list[Any]]:
     """Yield a row of axes, and then save them to `path`."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"a plot's name must end in .png, .svg or .pdf, unlike {path}")
     import matplotlib
     from matplotlib.figure import Figure
 

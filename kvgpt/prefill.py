@@ -1,10 +1,24 @@
-"""Read many tokens into a cache."""
+"""Read many tokens into a cache, and decide which to keep when there are too many."""
 
 import torch
 from torch import Tensor
 
 from kvgpt.fast.widen import widened
 from kvgpt.model import GPT, KVCache
+
+
+def context_limit(model: GPT, asked: int | None) -> int:
+    """The most tokens that a row may hold."""
+    config = model.config
+    windowed = all(0 < attn.window <= config.context for attn in model.attentions())
+    if windowed and config.positions == "rope" and not asked:
+        return 2**62  # no token looks past its window, so the text need never be cut
+    return min(asked or config.context, config.context)
+
+
+def newer_half(tokens: list[int], context: int) -> list[int]:
+    """When the context is full, its older half is dropped and the rest is read again."""
+    return tokens[(context + 1) // 2 :]
 
 
 def chunk_size(model: GPT) -> int:

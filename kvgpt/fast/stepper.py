@@ -18,6 +18,7 @@ from torch import Tensor
 
 from kvgpt.console import note
 from kvgpt.device import clock
+from kvgpt.errors import first_line
 from kvgpt.fast.widen import widened
 from kvgpt.files import cache_dir
 from kvgpt.model import GPT
@@ -82,6 +83,7 @@ class Stepper:
         self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
         self.recordings: dict[object, _Recording] = {}
         self.warmup_seconds = 0.0
+        self.reason = ""  # why the last path was given up
 
     @property
     def path(self) -> str:
@@ -104,8 +106,8 @@ class Stepper:
                 raise ArithmeticError(f"its logits differ from the plain path's by {error:.2%}")
             recording.checks_left -= 1
         except Exception as failure:  # no compiler, an operation that cannot be recorded, ...
-            reason = (str(failure).strip() or type(failure).__name__).splitlines()[0]
-            note(f"{self.paths.pop(0)} is not used: {reason}. Running {self.path} instead.")
+            self.reason = first_line(failure)
+            note(f"{self.paths.pop(0)} is not used: {self.reason}. Running {self.path} instead.")
             self.recordings.clear()
             self.warmup_seconds += clock(self.device) - start
             return self(length, *inputs)

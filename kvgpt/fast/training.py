@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.console import note
+from kvgpt.errors import first_line
 from kvgpt.loss import Loss
 
 CPU_FLOPS_THAT_PAY = 3e13  # several minutes of training, against half a minute of compiling
@@ -63,8 +64,7 @@ def speed_up(loss: Loss, batch: Tensor, force: bool | None, flops: float) -> tup
         if not agree:
             raise ArithmeticError("its gradients differ from the plain path's")
     except Exception as failure:  # no compiler, or code that cannot be traced
-        reason = (str(failure).strip() or type(failure).__name__).splitlines()[0]
-        note(f"compiled training is not used: {reason}. Running plain instead.")
+        note(f"compiled training is not used: {first_line(failure)}. Running plain instead.")
         loss.zero_grad()
         return loss, "plain"
     finally:

@@ -1,0 +1,195 @@
+"""Run many requests through one pool. Each step: admit, prefill a little, decode everyone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgpt.anatomy import measure
+from kvgpt.completion import Completion
+from kvgpt.device import require_memory
+from kvgpt.errors import UserError
+from kvgpt.fast.stepper import Stepper, choose_paths
+from kvgpt.model import GPT
+from kvgpt.options import Serving, build
+from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
+from kvgpt.sampling import Sampler, require_finite
+from kvgpt.serving.beams import Beams
+from kvgpt.serving.blocks import BlockManager, Sequence
+from kvgpt.serving.pool import Pool
+from kvgpt.serving.requests import Request, parse_requests
+from kvgpt.serving.scheduler import Job, Scheduler
+from kvgpt.serving.stats import Stats
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.units import format_bytes, parse_bytes
+
+Result = dict[str, Any]
+
+
+def batch(
+    model: GPT,
+    tokenizer: Tokenizer,
+    /,
+    requests: list[dict[str, Any]],
+    on_result: Callable[[Result], None] | None = None,
+    **settings: Any,
+) -> Result:
+    """What `kvgpt batch --json` prints. `settings` are its flags, such as cache_memory="1GB"."""
+    options = build(Serving, settings)
+    rows = ((f"request {number}", row) for number, row in enumerate(requests, 1))
+    return Engine(model, tokenizer, parse_requests(rows, options), options).run(on_result)
+
+
+def padded_rows(rows: int) -> int:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48 ...: few sizes, so that few steps have to be recorded."""
+    unit = max(4, 1 << max(0, rows.bit_length() - 2))
+    return rows if rows <= 2 else -(-rows // unit) * unit
+
+
+class Engine:
+    def __init__(
+        self, model: GPT, tokenizer: Tokenizer, requests: list[Request], options: Serving,
+        finished: Iterable[Result] = (),
+    ) -> None:  # fmt: skip
+        self.model, self.tokenizer, self.requests = model.eval(), tokenizer, requests
+        self.device, self.context = model.embed.weight.device, context_limit(model, options.context)
+        size, int8 = options.block_size, options.int8_cache
+        block_bytes = size * measure(model, 1, 1, int8)
+        memory = parse_bytes(options.cache_memory)
+        count = memory // block_bytes
+        require_memory(memory, self.device, "the pool", "lower --cache-memory")
+        self.blocks = BlockManager(count, size)
+        reserve = min(self.context, model.config.context) if options.reserve else 0
+        self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
+        self.results = {(row["index"], row["sample"]): row for row in finished}
+        self.work: dict[int, tuple[int, int, Completion, Beams | None]] = {}  # by arrival
+        for index, request in enumerate(requests):
+            prompt, settings = tokenizer.encode_prompt(request.prompt), request.settings
+            total = len(prompt) + settings.max_new_tokens - 1  # the last token is never fed
+            longest, width = min(total, self.context), settings.num_beams
+            shared = (len(prompt) - 1) // size if total <= self.context else 0
+            needed = width * self.blocks.blocks_for(max(1, longest, reserve)) - (width - 1) * shared
+            if needed > count:
+                raise UserError(
+                    f"{request.name} needs {needed:,} blocks, and the pool has {count:,}: raise "
+                    f"--cache-memory to {needed * block_bytes} ({format_bytes(needed * block_bytes)})"
+                )
+            if reserve and width > 1:
+                raise UserError("beams share blocks, which --reserve switches off: drop one of them")
+            for sample in range(settings.num_samples):  # samples find their prompt by its blocks
+                if (index, sample) not in self.results:
+                    ends = () if settings.ignore_eos else tokenizer.eos_ids
+                    beams = Beams(width, settings.max_new_tokens, ends) if width > 1 else None
+                    job = Job(len(self.work), [Sequence(prompt[-self.context :])], longest, width)
+                    completion = Completion(prompt, tokenizer, settings, sample)
+                    self.work[job.arrival] = index, sample, completion, beams
+                    if not completion.finish_reason:
+                        self.scheduler.add(job)
+
+        self.pool, self.sample = Pool(model, count, size, int8), Sampler(model, tokenizer)
+        self.longest = max((job.longest for job in self.scheduler.waiting), default=1)
+
+        def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor, tables: Tensor) -> Tensor:
+            return model.forward(tokens, pos, self.pool.view(tables, filled))[:, 0]
+
+        # The plain path copies each row's cache at every step, so it is for tiny jobs only.
+        steps = sum(row.remaining for _, _, row, _ in self.work.values())
+        paths = choose_paths(model, options.compile, steps, 10 * self.longest * block_bytes // size)
+        self.step = Stepper(model, step, paths, self.longest, int8)
+
+    def tables(self, sequences: list[Sequence]) -> Tensor:
+        tables = np.zeros((len(sequences), self.blocks.blocks_for(self.longest)), np.int64)
+        for row, sequence in zip(tables, sequences, strict=True):
+            row[: len(sequence.blocks)] = sequence.blocks[: len(row)]
+        return torch.from_numpy(tables).to(self.device)
+
+    def decode(self, sequences: list[Sequence]) -> Tensor:
+        filler = min(sequences, key=lambda s: s.stored)  # a repeat rewrites the same numbers
+        rows = sequences + [filler] * (padded_rows(len(sequences)) - len(sequences))
+        inputs = torch.tensor([[s.tokens[-1], s.stored] for s in rows], device=self.device)
+        filled = max(s.stored for s in rows) + 1
+        logits = self.step(filled, inputs[:, :1], inputs[:, 1:], self.tables(rows))
+        for sequence in sequences:
+            self.blocks.mark_stored(sequence, sequence.stored + 1)
+        return logits[: len(sequences)]
+
+    def advance(self, jobs: list[Job], logits: Tensor) -> None:
+        """Give every job its next token."""
+        alike: dict[object, list[tuple[int, Job, Completion]]] = defaultdict(list)
+        row = 0
+        for job in jobs:
+            _, _, completion, beams = self.work[job.arrival]
+            settings, parents = completion.settings, job.sequences
+            if beams is None:
+                alike[settings.temperature, settings.top_k, settings.top_p].append((row, job, completion))  # noqa: E501 # fmt: skip
+            else:
+                moves = beams.step(self.sample.usable(logits[row : row + len(parents)]))
+                job.sequences = [self.blocks.fork(parents[parent]) for parent, _ in moves]
+                for sequence, (_, token) in zip(job.sequences, moves, strict=True):
+                    sequence.tokens.append(token)
+                for parent in parents:
+                    self.blocks.release(parent)
+                for token in [] if moves else beams.ended[0][1]:
+                    if not completion.finish_reason:
+                        completion.add(token)
+            row += len(parents)
+        for group in alike.values():
+            draws = torch.tensor([[completion.draw()] for _, _, completion in group], device=self.device)
+            rows = logits if len(group) == len(logits) else logits[[row for row, _, _ in group]]
+            tokens = self.sample(rows, draws, group[0][2].settings).tolist()
+            for (_, job, completion), (token,) in zip(group, tokens, strict=True):
+                completion.add(token)
+                job.sequences[0].tokens.append(token)
+
+    @torch.inference_mode()
+    def run(
+        self,
+        on_result: Callable[[Result], None] | None = None,
+        on_step: Callable[[Stats], None] | None = None,
+    ) -> Result:
+        scheduler, stats = self.scheduler, Stats(self.scheduler)
+
+        def finish(arrival: int) -> None:
+            index, sample, completion, _ = self.work.pop(arrival)
+            request, stats.finished = self.requests[index], stats.finished + 1
+            result = {"index": index, "sample": sample, "id": request.id, "prompt": request.prompt}
+            result["prompt_tokens_dropped"] = max(0, completion.prompt_length - self.context)
+            self.results[index, sample] = result | completion.as_json()
+            if on_result:
+                on_result(self.results[index, sample])
+
+        for arrival in [arrival for arrival, work in self.work.items() if work[2].finish_reason]:
+            finish(arrival)  # it asked for no tokens
+        while scheduler.running or scheduler.waiting:
+            for sequence, end in scheduler.prefills():
+                cache = self.pool.view(self.tables([sequence]), end)
+                read_chunk(self.model, cache, sequence.tokens[sequence.stored : end], sequence.stored)
+                stats.prefill_tokens += end - sequence.stored
+            jobs, copies = scheduler.decodes()
+            stats.step()
+            if jobs:
+                self.pool.copy(copies)
+                logits = self.decode([sequence for job in jobs for sequence in job.sequences])
+                self.advance(jobs, logits if stats.tokens else require_finite(logits))
+            for job in jobs:
+                done = self.work[job.arrival][2].finish_reason is not None
+                stats.token(job.arrival, done)
+                if done:
+                    scheduler.remove(job)
+                    finish(job.arrival)
+                elif job.sequences[0].stored == self.context:  # the same rule as generate.py
+                    scheduler.remove(job)
+                    job.sequences = [Sequence(newer_half(s.tokens, self.context)) for s in job.sequences]
+                    scheduler.add(job)
+            if on_step:
+                on_step(stats)
+        return stats.as_json() | {
+            "completions": [self.results[key] for key in sorted(self.results)],
+            "cache_bytes_allocated": self.pool.memory.nbytes,
+            "blocks": self.blocks.count,
+            "path": self.step.path,
+            "warmup_seconds": self.step.warmup_seconds,
+        }

@@ -1,0 +1,1 @@
+"""Turn a trained model into one with fewer KV heads."""

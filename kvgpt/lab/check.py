@@ -1,0 +1,231 @@
+"""`kvgpt check`: the contract that every attention variant must keep.
+
+Each check's docstring is the likely cause when it fails.
+"""
+
+import copy
+import inspect
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgpt import checkpoint
+from kvgpt.anatomy import bytes_per_token
+from kvgpt.device import choose_device
+from kvgpt.errors import UserError
+from kvgpt.fast.stepper import Stepper, choose_paths
+from kvgpt.loss import Loss
+from kvgpt.model import GPT, VARIANTS, GPTConfig, KVCache, LayerCache
+from kvgpt.optim import Optimizer
+from kvgpt.options import CheckOptions, TrainOptions, build
+from kvgpt.serving.pool import Pool
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.weights import random_model
+
+# Head counts and group size all differ, as equal ones would hide a mix-up.
+SHAPE = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_kv_head": 2, "head_dim": 16, "context": 64}
+ROWS, LENGTH, WINDOW = 3, 24, 7
+
+
+class BrokenError(Exception):
+    pass
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise BrokenError(what)
+
+
+def same(actual: Tensor, expected: Tensor, what: str, tolerance: float = 1e-3) -> None:
+    error = float((actual - expected).abs().max())
+    require(error <= tolerance, f"{what} differ by {error:.2g}")
+
+
+@torch.no_grad()
+def in_chunks(model: GPT, tokens: Tensor, cache: KVCache, sizes: list[int]) -> Tensor:
+    pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    chunks = zip(tokens.split(sizes, 1), pos.split(sizes, 1), strict=True)
+    return torch.cat([model(x, at, cache.view(int(at.max()) + 1)) for x, at in chunks], dim=1)
+
+
+@torch.no_grad()
+def causality(model: GPT, tokens: Tensor) -> None:
+    """Something looks ahead: the mask is missing or reversed, or an operation mixes along T."""
+    for cut in (1, LENGTH // 2, LENGTH - 1):
+        other = torch.cat([tokens[:, :cut], (tokens[:, cut:] + 1) % 256], dim=1)
+        what = f"after changing the tokens from {cut} on, the earlier logits"
+        same(model(other)[:, :cut], model(tokens)[:, :cut], what, 1e-5)
+
+
+def declared_bytes(model: GPT, tokens: Tensor) -> None:
+    """`streams` must list what goes to `remember`, in order, and no tensor may be kept on self."""
+    written = []
+
+    @dataclass(frozen=True)
+    class Spy(LayerCache):
+        def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
+            shapes = [[(x.shape[1], x.shape[3]) for x in xs] for xs in (new, self.buffers)]
+            require(shapes[0] == shapes[1], f"it stores {shapes[0]} and declares {shapes[1]}")
+            written.append(sum(x[0, :, 0].nbytes for x in new))
+            return super().update(pos, *new)
+
+    def state() -> set[str]:
+        items = (item for m in model.modules() for item in (vars(m) | m._buffers).items())
+        return {name for name, x in items if isinstance(x, Tensor) and ROWS in x.shape[:1]}
+
+    cache, before = model.new_cache(ROWS, LENGTH), state()
+    in_chunks(model, tokens, KVCache([Spy(x.buffers, x.ring) for x in cache.layers]), [LENGTH])
+    allocated = bytes_per_token(cache)
+    require(sum(written) == allocated, f"it stores {sum(written)} bytes a token of {allocated}")
+    require(state() == before, f"it keeps {state() - before} outside the cache")
+
+
+def cached_whole(model: GPT, tokens: Tensor) -> None:
+    """The cache holds something other than what attention uses without one."""
+    logits = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH), [LENGTH])
+    same(logits, model(tokens).detach(), "cached and uncached logits")
+
+
+def cached_chunks(model: GPT, tokens: Tensor) -> None:
+    """A wrong position offset: count from `pos` and `key_pos`, never from 0 or a tensor's length."""
+    for sizes in ([5, 1, 10, 8], [1] * LENGTH):
+        logits = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH), sizes)
+        same(logits, model(tokens).detach(), f"uncached logits and those of chunks of {sizes[:4]}")
+
+
+@torch.no_grad()
+def cached_ragged(model: GPT, tokens: Tensor) -> None:
+    """Rows get mixed up, or one row's position is used for them all."""
+    cache, lengths = model.new_cache(ROWS, LENGTH), [3, LENGTH - 1, 11]
+    for row, n in enumerate(lengths):
+        model(tokens[row : row + 1, :n], None, cache.view(n, slice(row, row + 1)))
+    pos = tokens.new_tensor(lengths)[:, None]
+    expected = model(tokens)[range(ROWS), lengths]
+    same(model(tokens.gather(1, pos), pos, cache)[:, 0], expected, "ragged and solo logits")
+
+
+@torch.no_grad()
+def stale_slots(model: GPT, tokens: Tensor) -> None:
+    """A stale slot is visible: pass `key_pos` to `visible`, and use its mask on every path."""
+    clean, used = model.new_cache(ROWS, LENGTH), model.new_cache(ROWS, LENGTH)
+    in_chunks(model, tokens.flip(1), used, [LENGTH])
+    for start, end in [(0, 3), (3, 4), (4, 5)]:
+        pos = torch.arange(start, end, device=tokens.device)[None]
+        fresh, again = (model(tokens[:, start:end], pos, cache) for cache in (clean, used))
+        same(again, fresh, "logits from a reused cache and a new one")
+
+
+def fixed_buffers(model: GPT, tokens: Tensor) -> None:
+    """The cache must be written in place, through `remember`, and never replaced or grown."""
+    cache = model.new_cache(ROWS, LENGTH)
+
+    def places() -> list[object]:
+        return [(x.data_ptr(), x.shape) for layer in cache.layers for x in layer.buffers]
+
+    before = places()
+    with torch.no_grad():
+        model(tokens, None, cache)
+    require(places() == before, "a buffer moved")
+    require(all(x.any() for layer in cache.layers for x in layer.buffers), "a buffer is unwritten")
+
+
+def gradients(model: GPT, tokens: Tensor) -> None:
+    """A parameter is unused, or is cut off by detach, rounding or no_grad."""
+    model = copy.deepcopy(model)
+    Loss(model, torch.float32)(tokens).backward()
+    for name, weight in model.named_parameters():
+        grad = weight.grad
+        require(grad is not None and grad.any(), f"no gradient reaches {name}")
+        require(grad is not None and grad.isfinite().all(), f"the gradient of {name} is not finite")
+
+
+def memorises(model: GPT, tokens: Tensor) -> None:
+    """Attention passes nothing useful along: look at its scale, its mask and how it starts."""
+    torch.manual_seed(0)
+    model, text = GPT(model.config).to(tokens.device), tokens % 4  # too few to learn as pairs
+    text[:, 0] = torch.arange(ROWS) + 4
+    optimizer = Optimizer(model, TrainOptions(muon_lr=0.03, adam_lr=0.03), torch.float32)
+    for _ in range(200):
+        (loss := Loss(model, torch.float32)(text)).backward()
+        optimizer.step(1.0)
+        if loss < 0.1:
+            return
+    raise BrokenError(f"after 200 steps on one tiny batch, the loss is still {loss:.2f}")
+
+
+@torch.no_grad()
+def round_trip(model: GPT, tokens: Tensor) -> None:
+    """Some state is not saved: make it an nn.Parameter, or use register_buffer."""
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save(Path(folder), model, Tokenizer())
+        loaded = checkpoint.read_model(Path(folder), allow_edited=True).to(tokens.device)
+        same(loaded(tokens), model(tokens), "logits before saving and after loading", 1e-5)
+
+
+@torch.inference_mode()
+def fast_paths(model: GPT, tokens: Tensor) -> None:
+    """A step is recorded once and replayed: it cannot use .item(), or branch on a tensor."""
+    paths, half = choose_paths(model, True, 0, 0), LENGTH - 5
+    tables = torch.arange(ROWS * 3, device=tokens.device).flip(0).view(ROWS, 3)
+    for int8 in (False, True):
+        expected = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH, int8=int8), [LENGTH])
+        paged = Pool(model, ROWS * 3, LENGTH // 3, int8).view(tables, LENGTH)
+        for name, cache in [("contiguous", model.new_cache(ROWS, LENGTH, int8=int8)), ("paged", paged)]:
+            model(tokens[:, :half], None, cache)
+            step = Stepper(model, lambda m, _, x, pos, c=cache: m(x, pos, c), paths, LENGTH, int8)
+            for at in range(half, LENGTH):
+                logits = step(LENGTH, tokens[:, at : at + 1], torch.full_like(tokens[:, :1], at))
+                require(step.path == paths[0], f"{paths[0]} cannot run it: {step.reason}")
+                what = f"plain logits and {step.path}'s, with a {'8-bit ' * int8}{name} cache,"
+                same(logits[:, 0], expected[:, at], what, 0.1 if int8 else 1e-3)
+
+
+CHECKS: list[Callable[[GPT, Tensor], None]] = [
+    causality, declared_bytes, cached_whole, cached_chunks, cached_ragged, stale_slots,
+    fixed_buffers, gradients, memorises, round_trip, fast_paths,
+]  # fmt: skip
+
+
+def check(options: CheckOptions) -> dict[str, Any]:
+    device, shape = choose_device(options.device), options.shape()
+    if shape.get("context", LENGTH) < LENGTH or shape.get("vocab_size", 256) < 256:
+        raise UserError(f"the checks need a context of {LENGTH} and a vocab_size of 256, or more")
+    tokens = torch.randint(256, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0))
+    results = []
+    for name in [shape["attention"]] if "attention" in shape else VARIANTS:
+        config = build(GPTConfig, SHAPE | shape | {"attention": name})
+        cases = {name: config}
+        if "window" not in shape:
+            cases[f"{name} with a window"] = replace(config, window=WINDOW)
+        for label, case in cases.items():
+            for test in CHECKS:
+                problem = cause = None
+                try:
+                    test(random_model(case, device, torch.float32), tokens.to(device))
+                except BrokenError as error:
+                    problem, cause = str(error), test.__doc__
+                except Exception as error:  # the variant's own bug: say where
+                    frames = traceback.extract_tb(error.__traceback__)
+                    own = [f for f in frames if f.filename == inspect.getfile(VARIANTS[name])]
+                    place = (own or frames)[-1]
+                    problem = f"{type(error).__name__}: {error}"
+                    cause = f"{Path(place.filename).name} line {place.lineno}: {place.line}"
+                results.append({"variant": label, "check": test.__name__, "problem": problem, "cause": cause})  # noqa: E501 # fmt: skip
+    return {"ok": not any(result["problem"] for result in results), "results": results}
+
+
+def show(result: dict[str, Any]) -> str:
+    lines = []
+    for variant in dict.fromkeys(row["variant"] for row in result["results"]):
+        failed = [row for row in result["results"] if row["variant"] == variant and row["problem"]]
+        passed = f"{len(CHECKS) - len(failed)} of {len(CHECKS)} checks pass"
+        lines.append(f"{'FAIL' if failed else 'ok  '}  {variant}: {passed}")
+        for row in failed:
+            lines += [f"      {row['check']}: {row['problem']}", f"        likely cause: {row['cause']}"]
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Keep an experiment's results as they come, so that an interrupted one picks up where it was."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from statistics import mean
+from typing import Any, TypeVar
+
+from kvgpt import ROOT
+from kvgpt.console import note, quiet
+from kvgpt.documents import find_sources, stamp
+from kvgpt.errors import UserError
+from kvgpt.files import read_json, require_new, write_json
+from kvgpt.hub import RUNS
+from kvgpt.options import Data, Experiment, Hardware, TrainOptions
+from kvgpt.train import train
+
+T = TypeVar("T")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+class Notebook:
+    def __init__(self, name: str, options: Experiment) -> None:
+        given = {
+            item.name: getattr(options, item.name)
+            for item in (*fields(Data), *fields(Hardware))
+            if getattr(options, item.name) != getattr(Experiment(), item.name)
+        } | ({"steps": options.steps} if options.steps else {})
+        base = TrainOptions.from_file(options.config, **given)
+        self.base = replace(base, plot=False, resume=True, save_every=max(100, base.steps // 4))
+        # Results from other data, settings or code must never be mixed in.
+        code = (ROOT / "model.py").read_text(encoding="utf-8")
+        identity = digest([asdict(base), [stamp(source) for source in find_sources(base)], code])
+        self.folder = Path(options.out or RUNS / f"{name}-{identity}")
+        self.path = self.folder / "notebook.json"
+        if not self.path.exists():
+            require_new(self.folder)
+            write_json(self.path, {"identity": identity})
+        self.pages = read_json(self.path)
+        if self.pages.get("identity") != identity:
+            raise UserError(f"{self.folder} is from other data, settings or model.py: change --out")
+
+    def once(self, label: str, key: object, compute: Callable[[], T]) -> T:
+        if digest(key) not in self.pages:
+            note(label)
+            with quiet():
+                self.pages[digest(key)] = compute()
+            write_json(self.path, self.pages)
+        result: T = self.pages[digest(key)]
+        return result
+
+    def train(self, label: str, **changes: Any) -> dict[str, Any]:
+        def run() -> dict[str, Any]:
+            result = train(replace(self.base, out=str(self.folder / digest(changes)), **changes))
+            if result["signal"]:  # it has saved, and will resume
+                raise KeyboardInterrupt
+            return result
+
+        return self.once(f"training {label}", changes, run)
+
+
+def spread(values: list[float]) -> dict[str, Any]:
+    return {"mean": mean(values), "min": min(values), "max": max(values), "seeds": values}
+
+
+def difference(ours: dict[str, Any], theirs: dict[str, Any]) -> float | None:
+    """Of two means, or None if it is no more than either varies from seed to seed."""
+    gap = ours["mean"] - theirs["mean"]
+    return gap if abs(gap) > max(x["max"] - x["min"] for x in (ours, theirs)) else None

@@ -1,0 +1,58 @@
+"""The pool's tensors, seen by model.py as an ordinary cache through each row's block table."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvgpt.model import GPT, KVCache, LayerCache
+
+
+@dataclass(frozen=True)
+class PagedLayer(LayerCache):
+    """Its buffers are one long row. `slots` (B, S) says where each row's positions are in it."""
+
+    slots: Tensor = field(kw_only=True)
+
+    @property
+    def length(self) -> int:
+        return self.slots.shape[1]
+
+    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
+        self.write(torch.zeros_like(pos), self.slots.gather(1, pos), self.pack(new))
+        # As written, this gathers a dense copy. The fast paths see that only attention reads it,
+        # and give their kernels the table instead.
+        total = self.buffers[0].shape[2]
+        tables = {
+            heads: self.slots[:, None] + total * torch.arange(heads, device=pos.device)[:, None]
+            for heads in {buffer.shape[1] for buffer in self.buffers}
+        }
+        stored = [F.embedding(tables[x.shape[1]], x.flatten(0, 2)) for x in self.buffers]
+        return self.unpack(stored), self.positions(pos[:, -1:])
+
+
+class Pool:
+    def __init__(self, model: GPT, blocks: int, block_size: int, int8: bool = False) -> None:
+        self.block_size = block_size
+        self.memory = KVCache([
+            LayerCache([
+                torch.zeros(1, x.shape[1], blocks * block_size, x.shape[3], dtype=x.dtype, device=x.device)
+                for x in layer.buffers
+            ])
+            for layer in model.new_cache(1, 1, int8=int8).layers
+        ])  # fmt: skip
+
+    def view(self, tables: Tensor, length: int) -> KVCache:
+        """The first `length` positions of the rows whose block tables are `tables` (B, blocks)."""
+        within = torch.arange(self.block_size, device=tables.device)
+        slots = (tables[:, :, None] * self.block_size + within).flatten(1)[:, :length]
+        return KVCache([PagedLayer(layer.buffers, slots=slots) for layer in self.memory.layers])
+
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        if pairs:
+            buffers = [buffer for layer in self.memory.layers for buffer in layer.buffers]
+            sources, targets = torch.tensor(pairs, device=buffers[0].device).T
+            for buffer in buffers:
+                blocks = buffer.unflatten(2, (-1, self.block_size))
+                blocks[:, :, targets] = blocks[:, :, sources]
