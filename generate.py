@@ -116,7 +116,9 @@ class Generator:
             if self.cache:
                 logits = self.step(max(at) + i + 1, tokens, pos[i])
             else:  # all the work again, for every token
-                texts = [c[:p] + r.tokens[-1:] for c, p, r in zip(self.cached, at, rows, strict=True)]
+                texts = [
+                    c[:p] + r.tokens[-1:] for c, p, r in zip(self.cached, at, rows, strict=True)
+                ]
                 logits = torch.cat([read_chunk(self.model, None, text, 0) for text in texts])
             tokens = self.sample(logits, draws[i], self.options)
             picked.append(tokens)

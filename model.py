@@ -162,7 +162,9 @@ class KVCache:
         layers = []
         for layer in self.layers:
             buffers = [buffer[rows, :, :length] for buffer in layer.buffers]
-            layers.append(replace(layer, buffers=buffers, ring=layer.ring and length > layer.length))
+            layers.append(
+                replace(layer, buffers=buffers, ring=layer.ring and length > layer.length)
+            )
         return KVCache(layers)
 
     @property

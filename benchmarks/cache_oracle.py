@@ -27,6 +27,9 @@ def cached_layers(config: Any) -> tuple[list[tuple[int, int]], int]:
     with warnings.catch_warnings(), torch.device("meta"), torch.no_grad(), _AnyValue():
         warnings.simplefilter("ignore")
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        for module in model.modules():  # its routing needs values, and it caches nothing
+            if type(module).__name__ == "DbrxExperts":
+                module.forward = lambda x, *_: x
         cache = model(torch.zeros(1, TOKENS, dtype=torch.long), use_cache=True).past_key_values
     layers = []
     for layer in getattr(cache, "self_attention_cache", cache).layers:

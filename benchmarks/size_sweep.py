@@ -32,7 +32,8 @@ WANTED = {key for keys in fields.SPELLINGS.values() for key in keys} | set(
 REPAIRS: dict[str, Raw] = {
     "bamba": {"attn_layer_indices": [1, 4]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2, "moe_intermediate_size": 1408},
+    "glm4_moe": {"head_dim": 128},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "granitemoehybrid": {"num_hidden_layers": 4, "layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 128},
@@ -44,8 +45,12 @@ REPAIRS: dict[str, Raw] = {
 PER_LAYER = ("_types", "layers_block_type", "per_layer_config", "no_rope_layers", "_per_layer")
 
 
+def _float(x: Raw) -> Any:
+    return float(x["__float__"]) if "__float__" in x else x  # how a file spells infinity
+
+
 def as_config(raw: Raw) -> Any:
-    return transformers.AutoConfig.for_model(**json.loads(json.dumps(raw)))
+    return transformers.AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_float))
 
 
 def as_file(config: Any) -> Raw:
@@ -103,13 +108,15 @@ def describe(family: str, seen: Raw) -> Raw | None:
     def truth(name: str) -> list[Any]:
         return list((seen.get(name, {}).get("truth") or [[]])[0])
 
-    defaults = {key: x for key, x in declared.items() if key in WANTED and isinstance(x, int | None)}
+    defaults = {
+        key: x for key, x in declared.items() if key in WANTED and isinstance(x, int | None)
+    }
     entry: Raw = {
         "defaults": defaults,
         "harmless": sorted(
             key for key, x in flat.items()
             if x and fields.SUSPECT.search(key) and not fields.HARMLESS.search(key)
-            and key not in WANTED and key not in ("layer_types", "attn_type")
+            and key not in WANTED and key not in ("layer_types", "attn_type", "layers_block_type")
         ),
         "mixed": len(set(default.get("layer_types") or default.get("layers_block_type") or [])) > 1
         or "layer_types" in REPAIRS.get(family, {}) or family == "bamba",
@@ -148,16 +155,22 @@ def main() -> None:
         args.keep.write_text(json.dumps(seen))
     table: Raw = fields.families()
     if args.write:
-        plain = [f for f in FAMILIES if "text_config" not in seen[f].get("default", {}).get("file", {})]
+        plain = [
+            f for f in FAMILIES if "text_config" not in seen[f].get("default", {}).get("file", {})
+        ]
         table = {family: describe(family, seen[family]) for family in plain}
         for family in plain:
             if wrong := [n for n, case in seen[family].items() if verdict(case, table) == "wrong"]:
                 print(f"{family} is refused: it would be wrong for {wrong}")
                 table[family] = None
         lines = (f"{json.dumps(family)}: {json.dumps(entry)}" for family, entry in table.items())
-        Path(fields.__file__).with_name("families.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        Path(fields.__file__).with_name("families.json").write_text(
+            "{\n" + ",\n".join(lines) + "\n}\n"
+        )
     verdicts = {(f, name): verdict(case, table) for f in FAMILIES for name, case in seen[f].items()}
-    defaults = Counter(verdicts.get((family, "default"), "no default config") for family in FAMILIES)
+    defaults = Counter(
+        verdicts.get((family, "default"), "no default config") for family in FAMILIES
+    )
     print(f"transformers {transformers.__version__}, {len(FAMILIES)} families: {dict(defaults)}")
     print(f"all {len(verdicts)} files: {dict(Counter(verdicts.values()))}")
     if wrong_cases := [case for case, result in verdicts.items() if result == "wrong"]:

@@ -78,7 +78,9 @@ class Engine:
                     f"--cache-memory to {needed * block_bytes} ({format_bytes(needed * block_bytes)})"
                 )
             if reserve and width > 1:
-                raise UserError("beams share blocks, which --reserve switches off: drop one of them")
+                raise UserError(
+                    "beams share blocks, which --reserve switches off: drop one of them"
+                )
             for sample in range(settings.num_samples):  # samples find their prompt by its blocks
                 if (index, sample) not in self.results:
                     ends = () if settings.ignore_eos else tokenizer.eos_ids
@@ -137,7 +139,9 @@ class Engine:
                         completion.add(token)
             row += len(parents)
         for group in alike.values():
-            draws = torch.tensor([[completion.draw()] for _, _, completion in group], device=self.device)
+            draws = torch.tensor(
+                [[completion.draw()] for _, _, completion in group], device=self.device
+            )
             rows = logits if len(group) == len(logits) else logits[[row for row, _, _ in group]]
             tokens = self.sample(rows, draws, group[0][2].settings).tolist()
             for (_, job, completion), (token,) in zip(group, tokens, strict=True):
@@ -166,7 +170,9 @@ class Engine:
         while scheduler.running or scheduler.waiting:
             for sequence, end in scheduler.prefills():
                 cache = self.pool.view(self.tables([sequence]), end)
-                read_chunk(self.model, cache, sequence.tokens[sequence.stored : end], sequence.stored)
+                read_chunk(
+                    self.model, cache, sequence.tokens[sequence.stored : end], sequence.stored
+                )
                 stats.prefill_tokens += end - sequence.stored
             jobs, copies = scheduler.decodes()
             stats.step()
@@ -182,7 +188,9 @@ class Engine:
                     finish(job.arrival)
                 elif job.sequences[0].stored == self.context:  # the same rule as generate.py
                     scheduler.remove(job)
-                    job.sequences = [Sequence(newer_half(s.tokens, self.context)) for s in job.sequences]
+                    job.sequences = [
+                        Sequence(newer_half(s.tokens, self.context)) for s in job.sequences
+                    ]
                     scheduler.add(job)
             if on_step:
                 on_step(stats)

@@ -31,7 +31,9 @@ def chat_encoder(tokenizer: Tokenizer) -> Callable[[list[Message]], list[int]]:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False} | options)
+    sandbox.filters["tojson"] = lambda x, **options: json.dumps(
+        x, **{"ensure_ascii": False} | options
+    )
     helpers: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
     added = tokenizer.backend.get_added_tokens_decoder()
     special = {token.content: i for i, token in added.items() if token.special}

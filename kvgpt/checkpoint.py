@@ -148,7 +148,14 @@ def save(
         for a in model.attentions()
     ]
     manifest = Manifest(
-        FORMAT_VERSION, asdict(config), latest, best, {}, cache, count_parameters(model), training or {}
+        FORMAT_VERSION,
+        asdict(config),
+        latest,
+        best,
+        {},
+        cache,
+        count_parameters(model),
+        training or {},
     )
     try:
         if not old:
@@ -188,5 +195,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
             # One step's files and no plot is a first save that was cut short.
             cut_short = resume and len({name.partition("-")[2] for name in tensors}) == 1
             if names - ours - (tensors if cut_short else set()):
-                raise UserError(f"{folder} is not empty and has no {MANIFEST}: choose another --out")
+                raise UserError(
+                    f"{folder} is not empty and has no {MANIFEST}: choose another --out"
+                )
         yield

@@ -20,7 +20,14 @@ from kvgpt.hub import MANIFEST
 T = TypeVar("T")
 Result = dict[str, Any]
 Command = Callable[[list[str], bool], Result]  # (arguments, whether to print for people)
-LISTS = ("--data", "--set", "--variants", "--contexts", "--batches", "--kv-heads")  # flags that take several values
+LISTS = (
+    "--data",
+    "--set",
+    "--variants",
+    "--contexts",
+    "--batches",
+    "--kv-heads",
+)  # flags that take several values
 
 
 def _gather_lists(args: list[str]) -> list[str]:
@@ -162,7 +169,10 @@ COMMANDS: dict[str, tuple[Command, str]] = {
     "convert": (_reporting(o.ConvertOptions, "convert"), "give a trained model fewer KV heads"),
     "paper": (_reporting(o.PaperOptions, "conversion.paper"), "rerun the GQA paper's experiment"),
     "batch": (_batch, "run many requests in fixed memory"),
-    "rush": (_reporting(o.RushOptions, "serving.rush"), "stage a rush of chats for MHA, GQA and MQA"),
+    "rush": (
+        _reporting(o.RushOptions, "serving.rush"),
+        "stage a rush of chats for MHA, GQA and MQA",
+    ),
 }
 
 

@@ -69,7 +69,9 @@ def calibration_text(
     if options.data:
         train, val = prepare(options, tokenizer).split()
         if min(len(train), len(val)) <= context:
-            raise UserError(f"too little text: calibration needs {10 * context + 10:,} tokens or more")
+            raise UserError(
+                f"too little text: calibration needs {10 * context + 10:,} tokens or more"
+            )
         starts = np.linspace(0, len(train) - context - 1, rows, dtype=int)
         order = np.random.default_rng(options.seed).permutation(rows)
         return torch.from_numpy(train.windows(starts[order], context + 1)), val

@@ -138,7 +138,9 @@ def prepare(data: Data, tokenizer: Tokenizer) -> Corpus:
             ):  # fmt: skip
                 size = sum(s.stat().st_size for s in sources if isinstance(s, Path))
                 documents = read_documents(sources, data)
-                checksum = _write(documents, size, tokenizer, dtype, data.max_tokens, tokens, starts)
+                checksum = _write(
+                    documents, size, tokenizer, dtype, data.max_tokens, tokens, starts
+                )
             sizes = [path.stat().st_size for path in (token_file, start_file)]
             write_json(index, saved := {"inputs": inputs, "sizes": sizes, "checksum": checksum})
         ids = np.memmap(token_file, dtype, mode="r")

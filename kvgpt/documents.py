@@ -190,7 +190,9 @@ def _csv(lines: Iterator[str], name: str, column: str | None) -> Iterator[dict[s
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"more cells than the header has; quote text that has {separator!r}")
+                raise csv.Error(
+                    f"more cells than the header has; quote text that has {separator!r}"
+                )
             if len(cells) <= index and any(cell.strip() for cell in cells):
                 raise csv.Error(f"the row ends before the column {header[index]!r}")
             if len(cells) > index and cells != header:

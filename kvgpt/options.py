@@ -351,7 +351,9 @@ class BenchOptions(Shape, Hardware):
     """Take the shape from this model, or from smollm2 or llama-8b. Default: a small one."""
     kv_heads: list[Count] = field(default_factory=list)
     """Default: MHA, GQA and MQA."""
-    contexts: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [128, 1024, 4096])
+    contexts: Annotated[list[Count], Meta(min_length=1)] = field(
+        default_factory=lambda: [128, 1024, 4096]
+    )
     batches: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [1, 8])
     new_tokens: Count = 64
     int8_cache: bool = False
@@ -380,7 +382,9 @@ class Experiment(Data, Hardware):
 class CompareOptions(Experiment):
     """Train variants on the same data, tokens and seeds, and compare quality with cost."""
 
-    variants: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["mha", "gqa", "mqa"])
+    variants: Annotated[list[str], Meta(min_length=1)] = field(
+        default_factory=lambda: ["mha", "gqa", "mqa"]
+    )
     """mha, gqa, mqa, window, int8, a name from VARIANTS, or all. Settings: gqa:n_kv_head=4."""
     match_parameters: bool = False
     """Widen or narrow each variant's MLP to the first one's parameter count."""

@@ -64,7 +64,9 @@ def make_plan(options: TrainOptions, folder: Path) -> Plan:
 
 def fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
     unit = 64 if tokenizer.vocab_size > 4096 else 8  # round sizes multiply faster
-    config = build(GPTConfig, {"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape())
+    config = build(
+        GPTConfig, {"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape()
+    )
     if config.vocab_size < tokenizer.vocab_size:
         raise UserError(f"vocab_size must be at least the tokenizer's {tokenizer.vocab_size}")
     return config
@@ -72,7 +74,9 @@ def fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
 
 def _with_rates(options: TrainOptions, muon: float, adam: float) -> TrainOptions:
     muon = muon if options.muon_lr is None else options.muon_lr
-    return replace(options, muon_lr=muon, adam_lr=adam if options.adam_lr is None else options.adam_lr)
+    return replace(
+        options, muon_lr=muon, adam_lr=adam if options.adam_lr is None else options.adam_lr
+    )
 
 
 def _from_model(options: TrainOptions) -> Plan:
@@ -105,13 +109,19 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
     model, tokenizer = checkpoint.read_model(folder, latest=True), checkpoint.read_tokenizer(folder)
     options = _with_rates(options, before.muon_lr or 0.0, before.adam_lr or 0.0)
     if options.init and not options.data:
-        options = replace(options, **{item.name: getattr(before, item.name) for item in fields(Data)})
+        options = replace(
+            options, **{item.name: getattr(before, item.name) for item in fields(Data)}
+        )
     if options.budget:
-        options = replace(options, steps=round(before.steps * options.budget / (before.budget or 1)))
+        options = replace(
+            options, steps=round(before.steps * options.budget / (before.budget or 1))
+        )
     now, then = ({key: getattr(o, key) for key in FIXED_ON_RESUME} for o in (options, before))
     if not options.init:
         now, then = now | asdict(fresh_config(options, tokenizer)), then | asdict(model.config)
-    if changes := [f"{key} was {then[key]}, not {now[key]}" for key in now if now[key] != then[key]]:
+    if changes := [
+        f"{key} was {then[key]}, not {now[key]}" for key in now if now[key] != then[key]
+    ]:
         raise UserError(f"{folder} was trained with other settings ({'; '.join(changes)})")
     state = checkpoint.read_optimizer(folder)
     context = saved.training["context"]

@@ -40,7 +40,9 @@ class Sampler:
                 chances, ids = chances.topk(k)
             chances = chances * (chances.cumsum(-1) - chances < settings.top_p)
         running = chances.cumsum(-1)
-        picked = torch.searchsorted(running, draws * running[:, -1:]).clamp(max=running.shape[1] - 1)
+        picked = torch.searchsorted(running, draws * running[:, -1:]).clamp(
+            max=running.shape[1] - 1
+        )
         return picked if ids is None else ids.gather(-1, picked)
 
 

@@ -39,7 +39,9 @@ def find_layout(model: str | None, options: SizeOptions) -> Layout:
     except UserError as error:
         raise UserError(f"cannot size {model}: {error}") from None
     files = list(path.glob("model*.safetensors")) if path.is_dir() else []
-    shards = int(total) if files and (total := files[0].stem.partition("-of-")[2]).isdecimal() else 1
+    shards = (
+        int(total) if files and (total := files[0].stem.partition("-of-")[2]).isdecimal() else 1
+    )
     if len(files) == shards:
         stored = sum(file.stat().st_size for file in files)
         return replace(layout, weight_bytes=stored, weights_estimated=False)
@@ -55,7 +57,9 @@ def _run_layout(folder: Path) -> Layout:
     except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged: {error}") from None
     sources = ["the streams that its attention declares"]
-    return Layout(layers, len(layers), sources, [], False, context, parameters, 2 * parameters, False)
+    return Layout(
+        layers, len(layers), sources, [], False, context, parameters, 2 * parameters, False
+    )
 
 
 def size(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -80,7 +84,9 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
     one_gpu = replace(layout, layers=[layer.on_one_of(tp) for layer in layout.layers])
     per_token, per_gpu = layout.sequence_bytes(1, *stored), one_gpu.sequence_bytes(1, *stored)
     if per_gpu * tp > per_token:
-        notes.append(f"KV heads are replicated: {tp} GPUs hold {per_gpu * tp / per_token:g} copies.")
+        notes.append(
+            f"KV heads are replicated: {tp} GPUs hold {per_gpu * tp / per_token:g} copies."
+        )
 
     weights = parse_bytes(options.weights) if options.weights else layout.weight_bytes
     estimated = layout.weights_estimated and not options.weights
@@ -95,7 +101,9 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
             raise UserError("the size of this model's weights is not known: give --weights")
         total = gpu.memory if gpu else parse_bytes(options.gpu)
         memory = max(0, int(total * (1 - options.reserve) - weights / tp))
-        notes.append(f"{options.reserve:.0%} of each GPU is reserved for activations and the runtime.")
+        notes.append(
+            f"{options.reserve:.0%} of each GPU is reserved for activations and the runtime."
+        )
         notes += ["The weights alone do not fit: raise --tp."] * (not memory)
 
     def fitting(candidate: Layout) -> int | None:

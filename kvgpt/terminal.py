@@ -87,7 +87,9 @@ def _chat(
             continue
         messages.append({"role": "user", "content": line})
         try:
-            prompt, dropped = fit(messages, encode, context - min(options.max_new_tokens, context // 2))
+            prompt, dropped = fit(
+                messages, encode, context - min(options.max_new_tokens, context // 2)
+            )
         except UserError as error:
             if given or not sys.stdin.isatty():
                 raise

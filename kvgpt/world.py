@@ -30,7 +30,9 @@ class World:
     def joined(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.size > 1:
-                dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
+                dist.init_process_group(
+                    "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+                )
                 stack.callback(dist.destroy_process_group)
             stack.enter_context(quiet(not self.lead))
             yield

@@ -40,12 +40,16 @@ def observe(model: GPT, text: Tensor) -> list[tuple[Seen, Seen]]:
             logits = model(rows[:, :-1]).flatten(0, 1)
             loss = F.cross_entropy(logits, rows[:, 1:].flatten(), reduction="sum")
         both = [*outputs, *torch.autograd.grad(loss, outputs)]
-        seen.append(torch.stack([x.detach().flatten(0, 1)[:, c.n_head * c.head_dim :] for x in both]))
+        seen.append(
+            torch.stack([x.detach().flatten(0, 1)[:, c.n_head * c.head_dim :] for x in both])
+        )
         outputs.clear()
     for hook in hooks:
         hook.remove()
     xs, grads = torch.cat(seen, dim=1).unflatten(-1, (2, c.n_kv_head, c.head_dim)).chunk(2)
-    return [(Seen(x[:, 0], g[:, 0]), Seen(x[:, 1], g[:, 1])) for x, g in zip(xs, grads, strict=True)]
+    return [
+        (Seen(x[:, 0], g[:, 0]), Seen(x[:, 1], g[:, 1])) for x, g in zip(xs, grads, strict=True)
+    ]
 
 
 def _pairs(x: Tensor, dim: int) -> Tensor:
@@ -85,7 +89,9 @@ class Problem:
 
     def solve(self, group: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Real (heads, D, D) maps: shared = sum of down[h] x[h], and x[h] is near up[h] shared."""
-        top = torch.linalg.eigh(self._of(group))[1][..., -self.size :].unflatten(1, (len(group), -1))
+        top = torch.linalg.eigh(self._of(group))[1][..., -self.size :].unflatten(
+            1, (len(group), -1)
+        )
         root = self.root[:, list(group)]
         down, up = top.mH @ root, torch.linalg.solve(root, top)
         # Any basis would do. One that keeps the numbers at their usual size is kind to 16 bits
@@ -128,7 +134,9 @@ def fitted(heads: Heads, keys: Seen, values: Seen, config: GPTConfig) -> Heads:
     # values can move to the output's bias, if there is one.
     key_problem = Problem(keys, rotary, centred=not rotary and config.bias != "none")
     value_problem = Problem(values, rotary=False, centred=config.bias == "all")
-    groups = choose_groups([value_problem] + [key_problem] * (not config.qk_norm), KV, config.n_kv_head)
+    groups = choose_groups(
+        [value_problem] + [key_problem] * (not config.qk_norm), KV, config.n_kv_head
+    )
     q, k, v, out = heads.q.clone(), heads.k.clone(), heads.v.clone(), heads.out.clone()
     k[..., -1] -= key_problem.mean * (not config.qk_norm)
     v[..., -1] -= value_problem.mean

@@ -28,9 +28,13 @@ def _converted(base: TrainOptions, source: str, out: Path, **how: Any) -> float:
     shutil.rmtree(out, ignore_errors=True)  # an earlier try that was cut short
     data = {key: getattr(base, key) for key in ("column", "dataset_config", "split", "max_tokens")}
     files = base.data or [str(path) for path in find_sources(base)]  # never the model's own text
-    convert(ConvertOptions(model=source, out=str(out), data=files, device=base.device, **data, **how))
+    convert(
+        ConvertOptions(model=source, out=str(out), data=files, device=base.device, **data, **how)
+    )
     model, tokenizer = load(out, base.device, "float32")
-    return evaluate(model, tokenizer, prepare(base, tokenizer).split()[1], None, base.val_tokens).loss
+    return evaluate(
+        model, tokenizer, prepare(base, tokenizer).split()[1], None, base.val_tokens
+    ).loss
 
 
 def paper(options: PaperOptions) -> dict[str, Any]:
@@ -43,7 +47,9 @@ def paper(options: PaperOptions) -> dict[str, Any]:
     kinds = dict(zip(("MHA", "GQA", "MQA"), choices, strict=True))
     scratch = {
         kind: [
-            notebook.train(f"{kind}, seed {seed}", architecture=base.shape() | {"n_kv_head": n}, seed=seed)
+            notebook.train(
+                f"{kind}, seed {seed}", architecture=base.shape() | {"n_kv_head": n}, seed=seed
+            )
             for seed in seeds
         ]
         for kind, n in kinds.items()
@@ -52,7 +58,10 @@ def paper(options: PaperOptions) -> dict[str, Any]:
     for kind, method in product(("GQA", "MQA"), METHODS):
         losses: list[list[float]] = [[] for _ in BUDGETS]
         for seed in seeds:
-            label, out = f"{kind} by {method}, seed {seed}", notebook.folder / f"{kind}-{method}-{seed}"
+            label, out = (
+                f"{kind} by {method}, seed {seed}",
+                notebook.folder / f"{kind}-{method}-{seed}",
+            )
             how = {"n_kv_head": kinds[kind], "method": method, "seed": seed}
             work = partial(_converted, base, f"{scratch['MHA'][seed]['out']}/latest", out, **how)
             losses[0].append(notebook.once(f"converting to {label}", how, work))
@@ -64,13 +73,17 @@ def paper(options: PaperOptions) -> dict[str, Any]:
     result = {"budgets": BUDGETS, "from_scratch": baselines, "rows": rows}
     result["plot"] = str(notebook.folder / "paper.png")
     title = f"From {config.n_head} KV heads to fewer: mean and range over {options.seeds} seeds"
-    with figure(notebook.folder / "paper.png", 2, title, width=5, height=4.2, sharey=True) as panels:
+    with figure(
+        notebook.folder / "paper.png", 2, title, width=5, height=4.2, sharey=True
+    ) as panels:
         _draw(panels, rows, baselines, kinds)
     write_json(notebook.folder / "paper.json", result)
     return result
 
 
-def _draw(panels: list[Any], rows: list[Any], baselines: dict[str, Any], kinds: dict[str, int]) -> None:
+def _draw(
+    panels: list[Any], rows: list[Any], baselines: dict[str, Any], kinds: dict[str, int]
+) -> None:
     shares = [100 * budget for budget in BUDGETS]
     for axes, kind in zip(panels, ("GQA", "MQA"), strict=True):
         for row in (row for row in rows if row["kind"] == kind):
@@ -79,7 +92,9 @@ def _draw(panels: list[Any], rows: list[Any], baselines: dict[str, Any], kinds: 
             axes.fill_between(shares, low, high, color=line.get_color(), alpha=0.2)
         axes.axhline(baselines["MHA"]["mean"], color="black", linestyle="--", label="the MHA model")
         axes.axhline(baselines[kind]["mean"], color="gray", linestyle=":", label="from scratch")
-        axes.set(title=f"{kind}, {kinds[kind]} KV", xlabel="uptraining (% of the MHA run)", xticks=shares)
+        axes.set(
+            title=f"{kind}, {kinds[kind]} KV", xlabel="uptraining (% of the MHA run)", xticks=shares
+        )
     panels[0].set(ylabel="validation loss")
     panels[0].legend()
 

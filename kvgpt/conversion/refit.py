@@ -37,7 +37,9 @@ def _descend(attn: Any, x: Tensor, target: Tensor, weight: Tensor, steps: int, *
     """A few steps of Adam on one layer's attention, which is how the softmax gets a say."""
     weights = [attn.qkv.weight, attn.out.weight]
     sizes = [STEP_SIZE * float(w.square().mean().sqrt()) for w in weights]
-    adam = torch.optim.Adam([{"params": [w], "lr": 0.0} for w in weights], betas=(0.8, 0.95), fused=True)
+    adam = torch.optim.Adam(
+        [{"params": [w], "lr": 0.0} for w in weights], betas=(0.8, 0.95), fused=True
+    )
     rows = max(1, STEP_TOKENS // x.shape[1])
     with torch.enable_grad():
         for step in range(steps):
@@ -78,14 +80,17 @@ def refit(model: GPT, original: GPT, tokens: Tensor, steps: int) -> None:
     blocks: Any = zip(model.blocks, original.blocks, strict=True)
     with progress("refitting", len(model.blocks)) as advance:
         for block, source in blocks:
-            theirs = theirs + torch.cat([source.attn(source.attn_norm(x), *where) for x in theirs.split(4)])
+            theirs = theirs + torch.cat(
+                [source.attn(source.attn_norm(x), *where) for x in theirs.split(4)]
+            )
             weight = (theirs.square().mean(-1, keepdim=True) + 1e-12).rsqrt()  # a norm comes next
             x, target = block.attn_norm(ours), theirs - ours
             _descend(block.attn, x, target, weight, steps, *where)
             ours = ours + _solve_output(block.attn, x, target, weight, *where)
             if source is not original.blocks[-1]:
                 ours, theirs = (
-                    torch.cat([x + block.mlp(block.mlp_norm(x)) for x in y.split(4)]) for y in (ours, theirs)
+                    torch.cat([x + block.mlp(block.mlp_norm(x)) for x in y.split(4)])
+                    for y in (ours, theirs)
                 )
             advance(1, "")
     model.requires_grad_(True)

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 
 from kvgpt.fast.simd import (
-    BF16, F16, F32, I8, Vec, lane, larger, load, load_one, prefetch, rint, smaller, splat, sqrt,
-    store, store_one, sums, two_to, with_lane, word,
+    BF16, F16, F32, I8, Vec, call, lane, larger, load, load_one, load_two, prefetch, rint, smaller, splat, sqrt,
+    store, store_one, store_word, sums, swap_pairs, two_to, with_lane, word,
 )  # fmt: skip
 
 COPY, ADD, SUB, MUL, DIV, MAX, MIN, ABS, ROUND, SILU, GELU = range(11)  # number by number
 ROW_MAX, RMS_NORM, LAYER_NORM, PUT = range(11, 15)  # row by row
-BMM, LINEAR, ATTEND = range(15, 18)  # products; the last two are shared among the threads
+BMM, LINEAR, ATTEND, MERGE = range(15, 19)  # products
 OPERANDS = 10
 ROW = 6 * 8  # bytes
 INSTRUCTION = (1 + OPERANDS) * ROW
-TILE = 16  # keys or values widened to fp32 at a time
+TILE = 16  # keys; a stretch is a whole number of tiles
+AHEAD = 32  # keys that are prefetched before they are needed
 INF = float("inf")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -182,11 +183,11 @@ def by_rows(instruction: int) -> None:
 
 
 @compiled()
-def bmm(instruction: int) -> None:
+def bmm(instruction: int, thread: int, threads: int) -> None:
     """Many small products with any strides, such as latent attention's one per head."""
     _, _, batch, M, K, N = operand(instruction, -1)
     out, x, y = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
-    for b in range(batch):
+    for b in range(thread, batch, threads):
         for m in range(M):
             for n in range(0, N, 8):
                 value = splat(0.0)
@@ -262,121 +263,146 @@ def linear(instruction: int, thread: int, threads: int) -> None:
         linear_as(F32, instruction, thread, threads)
 
 
-@inline
-def widen_row(to: int, at: int, kind: int, D: int, scale: Vec) -> None:
-    for i in range(0, D, 8):
-        x = load(at + i * size_of(kind), kind)
-        store(to + 4 * i, F32, x * scale if kind == I8 else x)
+# Attention works on four queries and two keys at a time, so a vector of scores, or of the mask,
+# is (query 0 key 0, query 0 key 1, query 1 key 0, ...). Each key is widened once for all four.
 
 
 @compiled()
-def widen(to: int, instruction: int, first: int, b: int, h: int, start: int, count: int) -> None:
-    """Copy `count` keys or values to fp32. Only this knows about 16 bits, 8 bits and paging."""
-    _, _, _, _, S, D = operand(instruction, -1)
-    data, scales = operand(instruction, first), operand(instruction, first + 1)
-    table = operand(instruction, first + 2)
+def locate(instruction: int, first: int, b: int, h: int, start: int, end: int, to: int) -> None:
+    """List the address and scale of each key or value. Only this knows about paging."""
+    S, data = operand(instruction, -1).s2, operand(instruction, first)
+    scales, table = operand(instruction, first + 1), operand(instruction, first + 2)
+    count, base = end + AHEAD - start, row(data, b, h, 0)
+    slots, factors = row(table, b, h, 0), row(scales, b, h, 0)
     for i in range(count):
-        slot, later = min(start + i, S - 1), min(start + i + 2 * TILE, S - 1)
-        if table.address:
-            slot, later = word(row(table, b, h, slot)), word(row(table, b, h, later))
-        for line in range(0, D * data.s3, 64):
-            prefetch(row(data, b, h, later) + line)
-        at, target = row(data, b, h, slot), to + 4 * D * i
-        if data.kind == BF16:
-            widen_row(target, at, BF16, D, splat(1.0))
-        elif data.kind == I8:
-            widen_row(target, at, I8, D, load_one(row(scales, b, h, slot), scales.kind))
-        elif data.kind == F16:
-            widen_row(target, at, F16, D, splat(1.0))
-        else:
-            widen_row(target, at, F32, D, splat(1.0))
+        slot = min(start + i, S - 1)
+        store_word(to + 8 * i, base + (word(slots + slot * table.s2) if slots else slot) * data.s2)
+    for i in range(0, count if factors else 0, 8):
+        if not slots and start + i + 8 <= S and scales.s2 == size_of(scales.kind):
+            store(to + 8 * count + 4 * i, F32, load(factors + (start + i) * scales.s2, scales.kind))
+            continue
+        for j in range(i, i + 8):
+            slot = min(start + j, S - 1)
+            at = factors + (word(slots + slot * table.s2) if slots else slot) * scales.s2
+            store_one(to + 8 * count + 4 * j, F32, load_one(at, scales.kind))
 
 
 @inline
-def add_weighted(out: int, tile: int, weights: int, D: int) -> None:
-    """out (D) += weights (TILE) times tile (TILE, D)."""
-    for i in range(0, D - 31, 32):  # eight independent sums keep the multipliers busy
-        to = out + 4 * i
-        a, b, c, d = load(to, F32), load(to + 32, F32), load(to + 64, F32), load(to + 96, F32)
-        e = f = g = h = splat(0.0)
-        for j in range(0, TILE, 2):
-            p, q = load_one(weights + 4 * j, F32), load_one(weights + 4 * j + 4, F32)
-            u, v = tile + 4 * (j * D + i), tile + 4 * (j * D + D + i)
-            a, b = a + p * load(u, F32), b + p * load(u + 32, F32)
-            c, d = c + p * load(u + 64, F32), d + p * load(u + 96, F32)
-            e, f = e + q * load(v, F32), f + q * load(v + 32, F32)
-            g, h = g + q * load(v + 64, F32), h + q * load(v + 96, F32)
-        store(to, F32, a + e)
-        store(to + 32, F32, b + f)
-        store(to + 64, F32, c + g)
-        store(to + 96, F32, d + h)
-    for i in range(D - D % 32, D, 8):
-        a = load(out + 4 * i, F32)
-        for j in range(TILE):
-            a = a + load_one(weights + 4 * j, F32) * load(tile + 4 * (j * D + i), F32)
-        store(out + 4 * i, F32, a)
+def score_as(kind: int, listed: int, n: int, q: int, G: int, D: int, scores: int) -> None:
+    for i in range(0, n, 2):
+        key, ahead = word(listed + 8 * i), word(listed + 8 * (i + AHEAD))
+        for g in range(0, G, 4):
+            y = dot_2_by_4(
+                key, word(listed + 8 * i + 8) - key, kind, q + 4 * g * D, G - g, D, ahead
+            )
+            if kind == I8:
+                y = y * load_two(listed + 8 * (n + AHEAD) + 4 * i, F32)
+            store(scores + 4 * g * n + 16 * i, F32, y)
+
+
+@inline
+def mix_as(kind: int, listed: int, n: int, scores: int, G: int, D: int, out: int) -> None:
+    """For each query, out += its weights times the values."""
+    size, pitch = size_of(kind), 4 * (16 + D)
+    for tile in range(0, n, TILE):
+        if kind == I8:  # short rows: once each is enough
+            for t in range(TILE):
+                prefetch(word(listed + 8 * (tile + t + AHEAD)))
+        for first in range(0, G, 4):
+            weights = scores + 4 * first * n
+            for i in range(0, D, 16):
+                j, to = min(i + 8, D - 8), out + first * pitch  # j repeats i if D ends there
+                a, b = load(to + 4 * i, F32), load(to + 4 * j, F32)
+                c, d = load(to + pitch + 4 * i, F32), load(to + pitch + 4 * j, F32)
+                e, f = load(to + 2 * pitch + 4 * i, F32), load(to + 2 * pitch + 4 * j, F32)
+                g, h = load(to + 3 * pitch + 4 * i, F32), load(to + 3 * pitch + 4 * j, F32)
+                for pair in range(tile, tile + TILE, 2):
+                    for t in range(2):
+                        value, at = word(listed + 8 * (pair + t)), weights + 16 * pair + 4 * t
+                        if kind != I8:
+                            prefetch(word(listed + 8 * (pair + t + AHEAD)) + i * size)
+                        u, v = load(value + i * size, kind), load(value + j * size, kind)
+                        p, q = load_one(at, F32), load_one(at + 8, F32)
+                        r, s = load_one(at + 16, F32), load_one(at + 24, F32)
+                        a, b, c, d = a + p * u, b + p * v, c + q * u, d + q * v
+                        e, f, g, h = e + r * u, f + r * v, g + s * u, h + s * v
+                for low, high in ((a, b), (c, d), (e, f), (g, h)):
+                    store(to + 4 * i, F32, low)
+                    store(to + 4 * j, F32, high)
+                    to += pitch
+
+
+@compiled()
+def score(kind: int, listed: int, n: int, q: int, G: int, D: int, scores: int) -> None:
+    if kind == BF16:
+        score_as(BF16, listed, n, q, G, D, scores)
+    elif kind == I8:
+        score_as(I8, listed, n, q, G, D, scores)
+    elif kind == F16:
+        score_as(F16, listed, n, q, G, D, scores)
+    else:
+        score_as(F32, listed, n, q, G, D, scores)
+
+
+@compiled()
+def mix(kind: int, listed: int, n: int, scores: int, G: int, D: int, out: int) -> None:
+    if kind == BF16:
+        mix_as(BF16, listed, n, scores, G, D, out)
+    elif kind == I8:
+        mix_as(I8, listed, n, scores, G, D, out)
+    elif kind == F16:
+        mix_as(F16, listed, n, scores, G, D, out)
+    else:
+        mix_as(F32, listed, n, scores, G, D, out)
 
 
 @compiled()
 def hidden(mask: Operand, b: int, h: int, G: int, start: int) -> bool:
     top = splat(-INF)
-    for g in range(G):
-        at = row(mask, b, h, g) + 4 * start
-        top = larger(top, larger(load(at, F32), load(at + 32, F32)))
+    for g in range((G + 3) // 4 if mask.s2 else 1):
+        for i in range(start, start + TILE, 2):
+            top = larger(top, load(row(mask, b, h, g) + 16 * i, F32))
     return bool(lane(highest(top), 0) == -INF)
 
 
 @compiled()
-def attend_part(instruction: int, b: int, h: int, split: int, part: int, scratch: int) -> None:
+def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed: int) -> None:
     """One KV head over one stretch of its keys, read once for all G queries of its group.
 
     For each query, `part` gets the top score, the softmax's sum, and the weighted values.
+    Operands: parts, scaled q, mask, keys (data, scales, table), values (likewise), scratch.
     """
     _, splits, _, G, S, D = operand(instruction, -1)
     q, mask = operand(instruction, 1), operand(instruction, 2)
-    tiles = (S + TILE - 1) // TILE
-    scores, pitch = scratch + 4 * TILE * D, 4 * TILE * tiles
+    tiles, value_kind = (S + TILE - 1) // TILE, operand(instruction, 6).kind
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
         tiles -= 1
     start, end = TILE * (tiles * split // splits), TILE * (tiles * (split + 1) // splits)
-    for s in range(start, end, 8):
-        widen(scratch, instruction, 3, b, h, s, 8)
-        for g in range(G):
-            y = dot_8_by_1(scratch, 4 * D, F32, row(q, b, h, g), D, 0)
-            store(scores + g * pitch + 4 * s, F32, y + load(row(mask, b, h, g) + 4 * s, F32))
-    for g in range(G):
-        at, to = scores + g * pitch, part + 4 * g * (D + 16)
+    n = end - start
+    scores = listed + 12 * (n + AHEAD)
+    locate(instruction, 3, b, h, start, end, listed)
+    score(operand(instruction, 3).kind, listed, n, row(q, b, h, 0), G, D, scores)
+    locate(instruction, 6, b, h, start, end, listed)
+    for g in range(0, G, 4):
+        at, bias = scores + 4 * g * n, row(mask, b, h, g // 4) + 16 * start
         top, weight = splat(-1e30), splat(0.0)
-        for s in range(start, end, 8):
-            top = larger(top, load(at + 4 * s, F32))
-        top = highest(top)
-        for s in range(start, end, 8):
-            y = exp(load(at + 4 * s, F32) - top)
-            store(at + 4 * s, F32, y)
+        for i in range(0, 16 * n, 32):
+            top = larger(top, load(at + i, F32) + load(bias + i, F32))
+        top = larger(top, swap_pairs(top))
+        for i in range(0, 16 * n, 32):
+            y = exp(load(at + i, F32) + load(bias + i, F32) - top)
             weight = weight + y
-        store(to, F32, top)
-        store(to + 32, F32, total(weight))
-        for i in range(0, D, 8):
-            store(to + 64 + 4 * i, F32, splat(0.0))
-    for s in range(start, end, TILE):
-        widen(scratch, instruction, 6, b, h, s, TILE)
-        for g in range(G):
-            add_weighted(part + 4 * g * (D + 16) + 64, scratch, scores + g * pitch + 4 * s, D)
-
-
-@compiled()
-def attend(instruction: int, thread: int, threads: int) -> None:
-    """Operands: parts, q, mask, keys (data, scales, table), values (likewise), scratch.
-
-    q is fp32 and scaled. The mask is fp32, is added, and is padded with -inf to whole tiles.
-    """
-    _, splits, heads, _, _, _ = operand(instruction, -1)
-    parts, scratch = operand(instruction, 0), operand(instruction, 9)
-    KV = parts.s0 // parts.s1
-    for item in range(thread, heads * splits, threads):
-        head, split = divmod(item, splits)
-        b, h = divmod(head, KV)
-        attend_part(instruction, b, h, split, row(parts, b, h, split), row(scratch, 0, 0, thread))
+            if value_kind == I8:
+                y = y * load_two(listed + 8 * (n + AHEAD) + (i >> 2), F32)
+            store(at + i, F32, y)
+        weight = weight + swap_pairs(weight)
+        for query in range(4):
+            to = part + 4 * (g + query) * (16 + D)
+            store(to, F32, splat(lane(top, 2 * query)))
+            store(to + 32, F32, splat(lane(weight, 2 * query)))
+            for i in range(0, D, 8):
+                store(to + 64 + 4 * i, F32, splat(0.0))
+    mix(value_kind, listed, n, scores, G, D, part + 64)
 
 
 @compiled()
@@ -400,27 +426,33 @@ def merge(instruction: int) -> None:
                 store(first + i, F32, y / weight)
 
 
-@compiled()
-def share(instruction: int, thread: int, threads: int) -> None:
-    if word(instruction) == LINEAR:
+@numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+def execute(instruction: int, thread: int, threads: int) -> None:
+    """One thread's share of one instruction."""
+    op, splits, heads, _, _, _ = operand(instruction, -1)
+    if op < BMM:
+        by_rows(instruction)
+    elif op == BMM:
+        bmm(instruction, thread, threads)
+    elif op == LINEAR:
         linear(instruction, thread, threads)
+    elif op == MERGE:
+        merge(instruction)
     else:
-        attend(instruction, thread, threads)
+        parts, scratch = operand(instruction, 0), row(operand(instruction, 9), 0, 0, thread)
+        for item in range(thread, heads * splits, threads):
+            head, split = divmod(item, splits)
+            b, h = divmod(head, parts.s0 // parts.s1)
+            attend_part(instruction, b, h, split, row(parts, b, h, split), scratch)
 
 
-@numba.njit("void(int64, int64, int64)", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def run(program: int, count: int, threads: int) -> None:
+@numba.njit("void(int64, int64, int64, int64)", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
+def run(function: int, program: int, count: int, threads: int) -> None:
+    """`function` is the address of `execute`. Called by name, it would be compiled thrice more."""
     for index in range(count):
         instruction = program + index * INSTRUCTION
-        op, splits = word(instruction), word(instruction + 8)
-        if op < BMM:
-            by_rows(instruction)
-        elif op == BMM:
-            bmm(instruction)
-        elif splits == 0:  # too small to be worth waking the other threads
-            share(instruction, 0, 1)
+        if word(instruction + 8) == 0 or word(instruction) == MERGE:  # not worth a second thread
+            call(function, (instruction, 0, 1))
         else:
             for thread in numba.prange(threads):
-                share(instruction, numba.int64(thread), threads)
-        if op == ATTEND:
-            merge(instruction)
+                call(function, (instruction, numba.int64(thread), threads))

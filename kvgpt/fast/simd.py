@@ -80,7 +80,7 @@ def _load(n: int) -> Any:
             return x if case == F32 else (b.fpext if case == F16 else b.sitofp)(x, _of(_F, n))
 
         x = _switch(b, kind, widen)
-        return x if n == LANES else _shuffle(b, x, x, [0] * LANES)
+        return x if n == LANES else _shuffle(b, x, x, list(range(n)) * (LANES // n))
 
     return _operation(vec(types.int64, types.int64), emit)
 
@@ -130,15 +130,29 @@ def _prefetch(b: Any, address: Any) -> Any:
     return address
 
 
+def _store_word(b: Any, address: Any, value: Any) -> Any:
+    b.store(value, b.inttoptr(address, _I64.as_pointer()))
+    return address
+
+
+def _call_at(b: Any, address: Any, args: Any) -> Any:
+    kind = ir.FunctionType(ir.VoidType(), [_I64] * 3)
+    b.call(b.inttoptr(address, kind.as_pointer()), cgutils.unpack_tuple(b, args))
+    return address
+
+
 def _splat(b: Any, x: Any) -> Any:
     first = b.insert_element(ir.Constant(_V, None), x, _I32(0))
     return _shuffle(b, first, first, [0] * LANES)
 
 
 _unary, _binary, _int = vec(vec), vec(vec, vec), types.int64
-load, load_one = _load(LANES), _load(1)  # (address, kind); load_one fills every lane
+load, load_one, load_two = _load(LANES), _load(1), _load(2)  # (address, kind); repeated to fill
 store, store_one = _store(LANES), _store(1)  # (address, kind, x); store_one stores lane 0
 word = _operation(_int(_int), lambda b, at: b.load(b.inttoptr(at, _I64.as_pointer())))
+store_word = _operation(_int(_int, _int), _store_word)
+swap_pairs = _operation(_unary, lambda b, x: _shuffle(b, x, x, [i ^ 1 for i in range(LANES)]))
+call = _operation(_int(_int, types.UniTuple(_int, 3)), _call_at)  # a C function, by address
 prefetch = _operation(_int(_int), _prefetch)
 splat = _operation(vec(types.float32), _splat)
 lane = _operation(types.float32(vec, _int), lambda b, x, i: b.extract_element(x, i))

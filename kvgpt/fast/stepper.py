@@ -1,9 +1,9 @@
 """Run decode steps on the fastest path that agrees with plain model.py.
 
-    plain                       model.py as it is, through PyTorch
-    cpu-graph                   recorded once, replayed by compiled Numba code (tape.py)
-    cuda-graph                  recorded once, replayed by the GPU
-    cuda-graph+compiled+triton  the same, with compiled blocks and our attention kernel
+plain                       model.py as it is, through PyTorch
+cpu-graph                   recorded once, replayed by compiled Numba code (tape.py)
+cuda-graph                  recorded once, replayed by the GPU
+cuda-graph+compiled+triton  the same, with compiled blocks and our attention kernel
 """
 
 import zlib

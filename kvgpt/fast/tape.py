@@ -74,7 +74,9 @@ def _encode(instructions: list[Instruction]) -> Callable[[], None]:
             if x is not None:
                 strides = [0] * (4 - x.ndim) + [s * x.itemsize for s in x.stride()]
                 rows[i] = x.data_ptr(), KINDS.get(x.dtype, 0), *strides
-    call = partial(kernels.run, program.ctypes.data, len(program), _threads())
+    call = partial(
+        kernels.run, kernels.execute.address, program.ctypes.data, len(program), _threads()
+    )
     call.keep_alive = program, instructions  # type: ignore[attr-defined]
     return call
 
@@ -182,7 +184,11 @@ class Recorder(TorchDispatchMode):
     def promise(self, func: Any, args: Any) -> Tensor | None:
         if func is aten.embedding.default and args[1].ndim == 3 and args[1].dtype == torch.int64:
             pool, table = args[:2]
-            packed, shape, dtype = Packed(pool, None, table), (*table.shape, pool.shape[1]), pool.dtype
+            packed, shape, dtype = (
+                Packed(pool, None, table),
+                (*table.shape, pool.shape[1]),
+                pool.dtype,
+            )
         elif func is aten.mul.Tensor and args[0].dtype == torch.int8 and args[0].ndim == 4:
             x, scale = args
             if not isinstance(scale, Tensor) or scale.shape != (*x.shape[:3], 1):
@@ -271,7 +277,9 @@ class Recorder(TorchDispatchMode):
             weight, bias = 1 if weight is None else weight, 0 if bias is None else bias
             self.rowwise(kernels.LAYER_NORM, out, x, weight, bias, eps)
         elif func is aten.bmm.default and x.numel() * out.shape[2] < 2**21:
-            self.emit(kernels.BMM, (*x.shape, out.shape[2]), out, x, args[1])
+            self.emit(
+                kernels.BMM, (*x.shape, out.shape[2]), out, x, args[1], splits=x.numel() >= 512
+            )
         else:
             return False
         return True
@@ -307,13 +315,14 @@ class Recorder(TorchDispatchMode):
         keys, values = self.packed(k), self.packed(v)
         if keys.data.stride(-1) != 1 or values.data.stride(-1) != 1:
             return None
-        bias = self.once(_padded_bias, (mask,), {}).expand(B, KV, G, -1)
+        fours = -(-G // 4)
+        bias = self.once(_interleaved_bias, (mask,), {}).expand(B, KV, fours, -1)
         start, threads = len(self.steps), _threads()
         scale = D**-0.5 if scale is None else scale
         scaled = self.rowwise(kernels.MUL, torch.empty(q.shape), q, scale)
         splits = threads if B * KV < 8 * threads else 1  # with few heads, threads share each
-        parts = torch.empty(B, KV, splits, G * (16 + D))
-        size = kernels.TILE * D + G * bias.shape[-1]
+        parts = torch.empty(B, KV, splits, 4 * fours * (16 + D))
+        size = (1 + fours) * bias.shape[-1] + 4 * kernels.AHEAD
         scratch = self.scratch.setdefault(size, torch.empty(threads, size))
         streams = [
             x for data, scales, table in (keys, values)
@@ -321,14 +330,20 @@ class Recorder(TorchDispatchMode):
         ]  # fmt: skip
         sizes = B * KV, G, S, D
         self.emit(kernels.ATTEND, sizes, parts, scaled, bias, *streams, scratch, splits=splits)
-        merged = parts[:, :, 0].unflatten(-1, (G, -1))[..., 16:]
+        self.emit(kernels.MERGE, sizes, parts, splits=splits)
+        merged = parts[:, :, 0].unflatten(-1, (-1, 16 + D))[:, :, :G, 16:]
         out = self.rowwise(kernels.COPY, torch.empty(q.shape, dtype=q.dtype), merged)
         self.run_from(start)
         return out
 
 
-def _padded_bias(mask: Tensor) -> Tensor:
-    return F.pad(additive(mask), (0, -mask.shape[-1] % kernels.TILE), value=-math.inf).contiguous()
+def _interleaved_bias(mask: Tensor) -> Tensor:
+    """In the kernel's order: (..., fours of queries, pairs of keys x 4 queries x 2 keys)."""
+    bias = torch.atleast_2d(additive(mask))
+    bias = bias.expand(*bias.shape[:-2], 4, -1) if bias.shape[-2] == 1 else bias
+    bias = F.pad(bias, (0, -bias.shape[-1] % kernels.TILE, 0, -bias.shape[-2] % 4), value=-math.inf)
+    pairs = bias.contiguous().view(torch.int64)  # so that two numbers move as one
+    return pairs.unflatten(-2, (-1, 4)).mT.flatten(-2).view(torch.float32)
 
 
 def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:

@@ -26,14 +26,18 @@ class _MaskWatcher(TorchFunctionMode):
             at = torch.arange(q.shape[2], device=q.device) % k.shape[2]
             rule = at[:, None] >= torch.arange(k.shape[2], device=q.device)
             # A mask with a row per sequence may depend on the text, so it is left alone.
-            self.causal &= mask.dtype == torch.bool and len(mask) == 1 and bool((mask == rule).all())
+            self.causal &= (
+                mask.dtype == torch.bool and len(mask) == 1 and bool((mask == rule).all())
+            )
         return func(*args, **kwargs or {})
 
 
 def _gradients(loss: Loss, batch: Tensor) -> tuple[Tensor, Tensor]:
     value = loss.forward(batch)
     (value * 1024).backward()  # scaled, as small gradients vanish in float16
-    found = torch.cat([w.grad.flatten() for w in loss.model.blocks.parameters() if w.grad is not None])
+    found = torch.cat(
+        [w.grad.flatten() for w in loss.model.blocks.parameters() if w.grad is not None]
+    )
     loss.zero_grad()
     return value.detach(), found
 

@@ -54,7 +54,10 @@ def attend_stretch(  # type: ignore[no-untyped-def]
         if mask_strides[2] == 0:  # the usual case: one mask for the whole group
             row = mask + b * mask_strides[0] + h * mask_strides[1]
             shared = tl.load(row + s, s < S, -float("inf"))
-            bias, wanted = tl.broadcast_to(shared[None, :], BLOCK_G, BLOCK_S), shared > -float("inf")
+            bias, wanted = (
+                tl.broadcast_to(shared[None, :], BLOCK_G, BLOCK_S),
+                shared > -float("inf"),
+            )
         else:
             bias = tl.load(masks + s[None, :], real & (s[None, :] < S), -float("inf"))
             wanted = tl.max(bias, 0) > -float("inf")
@@ -121,7 +124,9 @@ def _launch(
 
 
 @_launch.register_fake
-def _(q: Tensor, bias: Tensor, k: Tensor, k_scales: Any, k_table: Any, v: Tensor, *_: Any) -> Tensor:
+def _(
+    q: Tensor, bias: Tensor, k: Tensor, k_scales: Any, k_table: Any, v: Tensor, *_: Any
+) -> Tensor:
     return q.new_empty(*q.shape[:3], v.shape[-1])
 
 

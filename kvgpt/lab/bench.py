@@ -9,7 +9,15 @@ from typing import Any
 import torch
 
 from kvgpt.console import note, table
-from kvgpt.device import choose_device, choose_dtype, clock, device_name, dtype_name, peak_memory, reset_peak_memory
+from kvgpt.device import (
+    choose_device,
+    choose_dtype,
+    clock,
+    device_name,
+    dtype_name,
+    peak_memory,
+    reset_peak_memory,
+)
 from kvgpt.errors import UserError
 from kvgpt.generate import generate
 from kvgpt.kinds import head_kind, kv_head_choices
@@ -78,8 +86,14 @@ def bench(options: BenchOptions) -> dict[str, Any]:
         sweep = [config.n_kv_head]
     limit, rows = bandwidth(device), []
     for kv_heads in options.kv_heads or sweep:
-        model = random_model(build(GPTConfig, asdict(config) | {"n_kv_head": kv_heads}), device, dtype)
-        kind = head_kind(config.n_head, kv_heads) if config.attention == "grouped" else config.attention
+        model = random_model(
+            build(GPTConfig, asdict(config) | {"n_kv_head": kv_heads}), device, dtype
+        )
+        kind = (
+            head_kind(config.n_head, kv_heads)
+            if config.attention == "grouped"
+            else config.attention
+        )
         settings = {"compile": options.compile is not False, "int8_cache": options.int8_cache}
         rates(model, 8, 1, 1, **settings)  # so that the first row does not pay for starting up
         for count, context in ((n, c) for n in options.batches for c in options.contexts):

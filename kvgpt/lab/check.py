@@ -176,7 +176,10 @@ def fast_paths(model: GPT, tokens: Tensor) -> None:
     for int8 in (False, True):
         expected = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH, int8=int8), [LENGTH])
         paged = Pool(model, ROWS * 3, LENGTH // 3, int8).view(tables, LENGTH)
-        for name, cache in [("contiguous", model.new_cache(ROWS, LENGTH, int8=int8)), ("paged", paged)]:
+        for name, cache in [
+            ("contiguous", model.new_cache(ROWS, LENGTH, int8=int8)),
+            ("paged", paged),
+        ]:
             model(tokens[:, :half], None, cache)
             step = Stepper(model, lambda m, _, x, pos, c=cache: m(x, pos, c), paths, LENGTH, int8)
             for at in range(half, LENGTH):
@@ -227,5 +230,8 @@ def show(result: dict[str, Any]) -> str:
         passed = f"{len(CHECKS) - len(failed)} of {len(CHECKS)} checks pass"
         lines.append(f"{'FAIL' if failed else 'ok  '}  {variant}: {passed}")
         for row in failed:
-            lines += [f"      {row['check']}: {row['problem']}", f"        likely cause: {row['cause']}"]
+            lines += [
+                f"      {row['check']}: {row['problem']}",
+                f"        likely cause: {row['cause']}",
+            ]
     return "\n".join(lines)

@@ -82,7 +82,12 @@ def compare(options: CompareOptions) -> dict[str, Any]:
             key = [asdict(config), options.recall_steps, seed, int8]
             recalls.append(notebook.once(f"recall of {label}", key, task))
         model = random_model(replace(config, context=LONG + 256), device, dtype)
-        row = {"name": name, "parameters": count, "val_loss": spread(losses), "recall": spread(recalls)}
+        row = {
+            "name": name,
+            "parameters": count,
+            "val_loss": spread(losses),
+            "recall": spread(recalls),
+        }
         row["cache_bytes_per_token"] = measure(model, 1, 1, int8)
         row["chats_per_gb"] = 10**9 // measure(model, 1, LONG, int8)
         for length, context in (("short", SHORT), ("long", LONG)):
@@ -111,7 +116,9 @@ def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         loss, memory, chats, speed = panels
         for axes, key, factor in ((loss, "val_loss", 1), (memory, "recall", 100)):
             for y, (row, colour) in enumerate(zip(rows, colours, strict=True)):
-                axes.plot([factor * row[key][end] for end in ("min", "max")], [y, y], "|-", color=colour)
+                axes.plot(
+                    [factor * row[key][end] for end in ("min", "max")], [y, y], "|-", color=colour
+                )
                 axes.plot(factor * row[key]["mean"], y, "o", color=colour, markersize=8)
         loss.set(title="validation loss\n(lower is better)", xlabel="mean and range over seeds")
         memory.set(title="long-range recall\n(higher is better)", xlabel="% right; dotted: chance", xlim=(0, 105))  # noqa: E501 # fmt: skip
@@ -120,7 +127,9 @@ def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
             (chats, [row["chats_per_gb"] for row in rows]),
             (speed, [row["long"]["decode_tokens_per_second"] for row in rows]),
         ):
-            axes.bar_label(axes.barh(range(len(rows)), values, color=colours), fmt="{:,.0f}", padding=3)
+            axes.bar_label(
+                axes.barh(range(len(rows)), values, color=colours), fmt="{:,.0f}", padding=3
+            )
             axes.set(xlim=(0, 1.35 * max(*values, 1)), xticks=[])
         chats.set(title=f"chats per GB\nat {LONG:,} tokens")
         speed.set(title=f"decode tokens/s\n{ROWS} rows of {LONG:,} tokens")

@@ -55,7 +55,9 @@ def read_results(path: Path, requests: list[Request]) -> list[dict[str, Any]]:
     *lines, cut = path.read_bytes().split(b"\n")
     rows = [parse_object(line.decode(errors="replace"), path) for line in lines]
     prompts = {index: request.prompt for index, request in enumerate(requests)}
-    ours = all("token_ids" in r and prompts.get(r.get("index", -1)) == r.get("prompt") for r in rows)
+    ours = all(
+        "token_ids" in r and prompts.get(r.get("index", -1)) == r.get("prompt") for r in rows
+    )
     if not ours or not b'{"index"'.startswith(cut[:8]):
         raise UserError(f"{path} does not hold results of these requests: choose another --out")
     os.truncate(path, path.stat().st_size - len(cut))

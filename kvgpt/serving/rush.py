@@ -31,7 +31,9 @@ def crowd(chats: int, context: int, seed: int = 0) -> list[dict[str, Any]]:
     rng = random.Random(seed)
     return [
         {
-            "prompt": "".join(rng.choices("abcdefghij ", k=rng.randint(context // 16, context // 4))),
+            "prompt": "".join(
+                rng.choices("abcdefghij ", k=rng.randint(context // 16, context // 4))
+            ),
             "max_new_tokens": rng.randint(64, 384),
         }
         for _ in range(chats)
@@ -42,7 +44,9 @@ def rush(options: RushOptions) -> dict[str, Any]:
     device = choose_device(options.device)
     dtype, shape = choose_dtype(options.dtype, device), LARGE if device.type == "cuda" else SMALL
     # By default, room for two MHA chats of the greatest length.
-    memory = parse_bytes(options.cache_memory or measure(skeleton(shape), 2, shape.context, dtype=dtype))
+    memory = parse_bytes(
+        options.cache_memory or measure(skeleton(shape), 2, shape.context, dtype=dtype)
+    )
     requests, rows = crowd(options.chats, shape.context), []
     for kv_heads in (shape.n_head, shape.n_head // 4, 1):
         model = random_model(replace(shape, n_kv_head=kv_heads), device, dtype)
@@ -73,4 +77,6 @@ def show(result: dict[str, Any]) -> str:
          f"{r['tokens_per_second']:,.0f}", f"{r['wasted_share']:.0%}", r["preemptions"]]
         for r in result["rows"]
     ]  # fmt: skip
-    return f"{result['title']}\n\n{table(['', 'memory', *PANELS.values(), 'wasted', 'pauses'], rows)}"
+    return (
+        f"{result['title']}\n\n{table(['', 'memory', *PANELS.values(), 'wasted', 'pauses'], rows)}"
+    )

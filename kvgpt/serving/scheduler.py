@@ -94,8 +94,13 @@ class Scheduler:
             # Leave a block for each that is still growing, or a newcomer would be paused at once.
             jobs = [*self.running, job]
             room = [blocks.blocks_for(max(len(j.sequences[0].tokens), self.reserve)) for j in jobs]
-            growing = (j.width for j, n in zip(jobs, room, strict=True) if n * blocks.size < j.longest)
-            if needed + sum(growing) > len(blocks.free) or sum(j.width for j in jobs) > self.max_rows:
+            growing = (
+                j.width for j, n in zip(jobs, room, strict=True) if n * blocks.size < j.longest
+            )
+            if (
+                needed + sum(growing) > len(blocks.free)
+                or sum(j.width for j in jobs) > self.max_rows
+            ):
                 return None
         blocks.share(first, known, len(known) * blocks.size)
         blocks.grow(first, length)

@@ -50,10 +50,13 @@ def read_layout(raw: dict[str, Any], table: dict[str, Any] | None = None) -> Lay
     known = table.get(ALIASES.get(family, family))
     classes = str(outer.get("architectures"))
     generates = any(word in classes for word in ("CausalLM", "LMHead", "Generation", "Chat"))
+    generates |= "architectures" not in outer and "num_key_value_heads" in raw
     if ("bert" in family and family != "modernbert-decoder") or raw.get("use_bidirectional_attention") is True:  # noqa: E501 # fmt: skip
         raise UserError("it is an encoder, which reads its input at once and keeps no KV cache")
     if family in table and not known:
-        raise UserError(f"the {family} family caches in a way that kvgpt does not model")
+        raise UserError(
+            f"the {family} family is an encoder, or has a cache that kvgpt cannot model"
+        )
     if not known:
         if not generates:
             raise UserError(
@@ -71,7 +74,9 @@ def read_layout(raw: dict[str, Any], table: dict[str, Any] | None = None) -> Lay
     shared = f.number("num_kv_shared_layers", least=0) or 0  # these reuse an earlier layer's cache
     borrowed = [*range(n_layer - shared, n_layer), *(f.items("cross_attention_layers") or [])]
     if borrowed:
-        notes.append(f"{len(borrowed)} layers read another layer's or an image's keys: not counted.")
+        notes.append(
+            f"{len(borrowed)} layers read another layer's or an image's keys: not counted."
+        )
     layers = [
         _layer(f, index, kind, window)
         for index, kind in enumerate(kinds)
@@ -110,11 +115,13 @@ def _layer_kinds(f: Fields, n: int, window: int) -> list[str]:
     lists = [f.items("layer_types"), f.items("layers_block_type"), f.get("hybrid_override_pattern")]
     attending = f.items("attn_layer_indices") or f.items("full_attn_idxs")
     if listed := next((x for x in lists if x), None):
-        f.read.update(["sliding_window_pattern", "_sliding_window_pattern", "full_attention_interval"])
+        f.read.update(["sliding_window_pattern", "full_attention_interval", "max_window_layers"])
         if not isinstance(listed, list | str) or len(listed) != n:
             raise UserError(f"its list of layer types does not have {n} entries")
         if strange := [kind for kind in map(str, listed) if kind not in KINDS]:
-            raise UserError(f"it has layers of the type {strange[0]:.60}, which kvgpt does not model")
+            raise UserError(
+                f"it has layers of the type {strange[0]:.60}, which kvgpt does not model"
+            )
         return [KINDS[kind] for kind in listed]
     if attending:
         return [FULL if i in attending else STATE for i in range(n)]
@@ -174,13 +181,17 @@ def _overrides(f: Fields, index: int, kind: str) -> dict[str, Any]:
         return dict(own)
     if f.family.startswith("gemma4") and kind == FULL:
         heads = f.number("num_global_key_value_heads")
-        applies = f.get("attention_k_eq_v") or (f.family != "gemma4_text" and "attention_k_eq_v" not in f.raw)
+        applies = f.get("attention_k_eq_v") or (
+            f.family != "gemma4_text" and "attention_k_eq_v" not in f.raw
+        )
         own = {"num_key_value_heads": heads} if heads and applies else {}
         return own | {"head_dim": f.number("global_head_dim") or 512}
     return {}
 
 
 def _kv_heads(f: Fields, heads: int) -> int:
+    if f.family == "falcon":  # new files add a figure that transformers derives and never reads
+        f.raw.pop("num_key_value_heads", None)
     count = f.number("KV heads")
     if f.family == "falcon" and (f.get("new_decoder_architecture") or "n_head_kv" in f.raw):
         f.read.add("multi_query")  # Falcon-40B leaves it on, and ignores it

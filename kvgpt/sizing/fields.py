@@ -27,7 +27,7 @@ SUSPECT = re.compile(
     r"kv|key_value|window|slid|swa_|chunk|latent|lora_rank|mamba|ssm|recurr|loop|ut_steps|cross_att"
     r"|hybrid|linear_(att|key|value|num)|index_|indexer|sparse_(att|config)|blocksparse|compress"
     r"|cla_|use_cla|block_configs|layers?_type|block_type|att(n|ention)_(type|layer|impl_type)"
-    r"|pattern|query|head_dim|head_size|dim_head|d_head|_heads|local_att|global_att|layer_group"
+    r"|pattern|query|head_dim|head_size|head_type|per_head|dim_head|d_head|_heads|local_att|global_att|layer_group"
     r"|(attn|attention)_(interval|every)|mixer|d_conv|conv_|per_layer_config|gqa|mqa|mla|share.*att"
     r"|bidirectional|is_causal|mem_len|state_size|d_state|prefix_lm"
 )
@@ -83,7 +83,9 @@ class Fields:
 
     def need(self, name: str) -> int:
         if (value := self.number(name)) is None:
-            raise UserError(f"the file does not give its {name} ({', '.join(SPELLINGS.get(name, []))})")
+            raise UserError(
+                f"the file does not give its {name} ({', '.join(SPELLINGS.get(name, []))})"
+            )
         return value
 
     def items(self, key: str) -> list[Any] | None:
@@ -94,5 +96,11 @@ class Fields:
 
     def refuse_unread(self) -> None:
         for key, value in self.raw.items():
-            if value and key not in self.read and SUSPECT.search(key) and not HARMLESS.search(key):
+            if (
+                value
+                and value != -1
+                and key not in self.read
+                and SUSPECT.search(key)
+                and not HARMLESS.search(key)
+            ):
                 raise UserError(f"it has {key:.60} = {value!r:.60}, which may change the cache")

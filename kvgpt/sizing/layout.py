@@ -76,7 +76,9 @@ class Layout:
         return low
 
     def with_kv_heads(self, kv_heads: int) -> "Layout":
-        layers = [replace(x, streams=tuple((kv_heads, w) for _, w in x.streams)) for x in self.layers]
+        layers = [
+            replace(x, streams=tuple((kv_heads, w) for _, w in x.streams)) for x in self.layers
+        ]
         return replace(self, layers=layers)
 
     def formula(self, number: int, scale: int = 0) -> str:

@@ -27,7 +27,10 @@ def side_by_side(names: list[str], answers: list[dict[str, Any]], tokens: list[i
 def describe(a: dict[str, Any]) -> str:
     if a["kind"] == "none":
         return "\n".join(["no KV cache", *a["notes"]])
-    rows = [("attention", a["kind"]), ("per token", f"{a['formula']} = {a['bytes_per_token']:,} bytes")]
+    rows = [
+        ("attention", a["kind"]),
+        ("per token", f"{a['formula']} = {a['bytes_per_token']:,} bytes"),
+    ]
     rows += [("" if i else "from", source) for i, source in enumerate(a["sources"])]
     rows.append(("per chat", f"{both(a['bytes_per_sequence'])} at {a['tokens']:,} tokens"))
     each = " on each GPU" if a["tp"] > 1 else ""
@@ -60,6 +63,8 @@ def plot(path: Path, layouts: dict[str, Layout], tokens: int, stored: tuple[int,
     lengths = [tokens * i // 200 for i in range(201)]
     with figure(path, 1, "KV cache of one chat") as (axes,):
         for name, layout in layouts.items():
-            axes.plot(lengths, [layout.sequence_bytes(n, *stored) / 1e9 for n in lengths], label=name)
+            axes.plot(
+                lengths, [layout.sequence_bytes(n, *stored) / 1e9 for n in lengths], label=name
+            )
         axes.set(xlabel="tokens of context", ylabel="GB")
         axes.legend()

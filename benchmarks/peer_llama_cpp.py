@@ -1,0 +1,111 @@
+"""llama.cpp on our model's own weights. Build it natively, or it is no fair peer:
+
+CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp as lc
+import numpy as np
+import torch
+
+from kvgpt.model import GPT
+
+
+def write_gguf(model: GPT, path: Path) -> None:
+    c, writer = model.config, gguf.GGUFWriter(path, "llama")
+    for key, value in {
+        "context_length": c.context, "embedding_length": c.n_embd, "block_count": c.n_layer,
+        "feed_forward_length": c.mlp_dim, "attention.head_count": c.n_head,
+        "attention.head_count_kv": c.n_kv_head, "vocab_size": c.vocab_size,
+    }.items():  # fmt: skip
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(c.norm_eps)
+    writer.add_rope_freq_base(c.rope_theta)
+    writer.add_tokenizer_model("none")
+    ours = model.state_dict()
+    tensors = {"token_embd": ours["embed.weight"], "output_norm": ours["norm.weight"]}
+    for i in range(c.n_layer):
+        w = {name.removesuffix(".weight"): x for name, x in model.blocks[i].state_dict().items()}
+        q, k, v = w["attn.qkv"].split(
+            [n * c.head_dim for n in (c.n_head, c.n_kv_head, c.n_kv_head)]
+        )
+        # Its RoPE pairs neighbours, where ours pairs the two halves of a head.
+        q, k = (
+            x.unflatten(0, (-1, 2, c.head_dim // 2)).transpose(1, 2).flatten(0, 2) for x in (q, k)
+        )
+        gate, up = w["mlp.up"].chunk(2)
+        names = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down"
+        values = w["attn_norm"], q, k, v, w["attn.out"], w["mlp_norm"], gate, up, w["mlp.out"]
+        tensors |= {f"blk.{i}.{name}": x for name, x in zip(names.split(), values, strict=True)}
+    for name, x in tensors.items():
+        if x.ndim == 1:
+            writer.add_tensor(f"{name}.weight", x.float().numpy())
+        else:
+            raw = x.contiguous().view(torch.uint8).numpy()
+            writer.add_tensor(f"{name}.weight", raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@lc.llama_log_callback  # type: ignore[untyped-decorator]
+def _silence(*_: Any) -> None:
+    pass
+
+
+class LlamaCpp:
+    """Greedy, with no text decoding: a little less work than we do."""
+
+    def __init__(self, path: Path, vocab: int, prompt: list[int], rows: int, new: int, flash: bool):
+        lc.llama_log_set(_silence, None)
+        lc.llama_backend_init()
+        self.model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
+        params = lc.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = rows * (len(prompt) + new + 256), rows
+        params.n_threads = params.n_threads_batch = torch.get_num_threads()
+        params.flash_attn_type = int(flash)
+        self.context, self.batch = lc.llama_init_from_model(self.model, params), lc.llama_batch_init(512, 0, 1)  # noqa: E501 # fmt: skip
+        self.vocab, self.rows, self.length = vocab, rows, len(prompt)
+        self.feed([(0, 0, prompt[0])])  # page the weights in
+        self.memory = lc.llama_get_memory(self.context)
+        lc.llama_memory_clear(self.memory, True)
+        start = time.perf_counter()
+        for at in range(0, len(prompt), 512):
+            chunk = [(0, at + i, token) for i, token in enumerate(prompt[at : at + 512])]
+            self.logits = self.feed(chunk)[0].copy()
+        self.prefill_rate = len(prompt) / (time.perf_counter() - start)
+        for row in range(1, rows):
+            lc.llama_memory_seq_cp(self.memory, 0, row, -1, -1)
+
+    def feed(self, items: list[tuple[int, int, int]]) -> Any:
+        last = {row: i for i, (row, _, _) in enumerate(items)}
+        for i, (row, pos, token) in enumerate(items):
+            self.batch.token[i], self.batch.pos[i], self.batch.logits[i] = (
+                token,
+                pos,
+                last[row] == i,
+            )
+            self.batch.n_seq_id[i], self.batch.seq_id[i][0] = 1, row
+        self.batch.n_tokens = len(items)
+        if lc.llama_decode(self.context, self.batch):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(lc.llama_get_logits(self.context), (len(last), self.vocab))
+
+    def decode_rate(self, new: int) -> float:
+        tokens, start = [int(self.logits.argmax())] * self.rows, 0.0
+        for step in range(new + 1):
+            items = [(row, self.length + step, token) for row, token in enumerate(tokens)]
+            tokens, start = self.feed(items).argmax(-1).tolist(), start or time.perf_counter()
+        seconds = time.perf_counter() - start
+        for row in range(self.rows):
+            lc.llama_memory_seq_rm(self.memory, row, self.length, -1)
+        return self.rows * new / seconds
+
+    def close(self) -> None:
+        lc.llama_free(self.context)
+        lc.llama_model_free(self.model)

@@ -1,0 +1,126 @@
+import ast
+import graphlib
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import process
+
+from kvgpt import ROOT, cli
+from kvgpt.errors import UserError
+from kvgpt.options import TrainOptions
+from kvgpt.units import parse_bytes
+
+
+def test_help_never_waits_for_torch():
+    code = (
+        "import sys; from kvgpt import cli\n"
+        "for name in cli.COMMANDS:\n"
+        "    try: cli.run([name, '--help'])\n"
+        "    except SystemExit as done: assert done.code == 0\n"
+        "print('torch' in sys.modules)"
+    )
+    assert process("-c", code).stdout.split()[-1] == "False"
+    assert "torch" not in process("-X", "importtime", ROOT / "train.py", "--help").stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("train --n-head 4 --n-kv-head 3", "must divide n_head"),
+        ("train --set n_heads=4", "did you mean n_head"),
+        ("train --muon-lr nan", "muon_lr"),
+        ("train --steps 0", "steps"),
+        ("train --no-such-flag", "no-such-flag"),
+        ("train missing.toml", "quick"),
+        ("train --data missing.txt", "matches no file"),
+        ("train --n-embd 1048576", "needs"),
+        ("train --context 100000", "needs"),
+        ("train --n-layer 99999999", "limit"),
+        ("train --resume", "--out"),
+        ("generate", "no run"),
+        ("generate runs/missing", "does not exist"),
+        ("generate RUN --temperature -1", "temperature"),
+        ("generate RUN --top-p nan", "top_p"),
+        ("generate RUN --device tpu", "no device"),
+        ("generate RUN --prompt-file missing.txt", "missing.txt"),
+        ("generate RUN --num-samples 999999999", "num_samples"),
+        ("eval RUN", "--data"),
+        ("size RUN --cache-memory lots", "60GB"),
+        ("bench --contexts 999999999 --n-layer 1", "needs"),
+        ("compare --variants nothing", "no variant"),
+        ("fly", "no command"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(kvgpt, run, args, words):
+    assert words in kvgpt.refuses(*(run if arg == "RUN" else arg for arg in args.split()))
+    assert not list(Path().glob("runs/*/checkpoint.json"))
+
+
+def test_flags_override_the_file_and_unknown_keys_are_errors():
+    Path("c.toml").write_bytes(b"\xef\xbb\xbfsteps = 7\r\nn-head = 8\r\n[model]\r\nn_layer = 3\r\n")
+    options = cli.parse(
+        TrainOptions,
+        ["--data", "a", "--n_layer", "5", "--data=b"],
+        TrainOptions.from_file("c.toml"),
+    )
+    assert (options.steps, options.data, options.shape()) == (
+        7,
+        ["a", "b"],
+        {"n_head": 8, "n_layer": 5},
+    )
+    Path("c.toml").write_text("step = 7")
+    with pytest.raises(UserError, match="did you mean steps"):
+        TrainOptions.from_file("c.toml")
+
+
+def test_sizes_take_units():
+    assert [parse_bytes(x) for x in ("60GB", "8GiB", "1.5 mb", "100")] == [6e10, 2**33, 1.5e6, 100]
+
+
+def test_a_closed_pipe_ends_quietly(run):
+    command = [
+        sys.executable,
+        ROOT / "generate.py",
+        run,
+        "--max-new-tokens",
+        "10000000",
+        "--ignore-eos",
+        "--no-compile",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.read(5)
+        child.stdout.close()
+        assert (child.wait(30), child.stderr.read()) == (141, b"")
+
+
+def test_imports_run_one_way():
+    files = {f"kvgpt.{name}": ROOT / f"{name}.py" for name in ("model", "train", "generate")}
+    files |= {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts): p
+        for p in (ROOT / "kvgpt").rglob("*.py")
+    }
+    graph = {}
+    for name, path in files.items():
+        nodes = [n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom)]
+        found = {n.module for n in nodes} | {f"{n.module}.{a.name}" for n in nodes for a in n.names}
+        graph[name] = found & set(files) - {"kvgpt.cli"}  # a script starts by calling the command
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("kvgpt.model") < order.index("kvgpt.train") < order.index("kvgpt.cli")
+
+
+def test_a_wheel_runs_from_an_empty_folder(tmp_path):
+    pytest.importorskip("hatchling")
+    built = process("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"), built.stderr)) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"kvgpt"}
+        wheel.extractall("site")
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    assert (
+        str(tmp_path) in process("-c", "import kvgpt.model as m; print(m.__file__)", env=env).stdout
+    )
+    for args in (["train", "quick", "--steps", 2, "--no-plot"], ["generate"], ["size"]):
+        done = process("-m", "kvgpt", *args, env=env)
+        assert done.returncode == 0, done.stderr

@@ -1,0 +1,207 @@
+import csv
+import functools
+import http.server
+import io
+import json
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvgpt import corpus, tokenizer
+from kvgpt.corpus import Split, choose_tokenizer, prepare, training_batch
+from kvgpt.errors import UserError
+from kvgpt.options import Data
+from kvgpt.tokenizer import Tokenizer, pieces
+
+ROWS = ["NA", "007", 'two lines,\nand "quotes"; é', "<|endoftext|>"]
+
+
+def documents(*data, **settings):
+    tokens = prepare(Data(data=list(data), **settings), Tokenizer()).tokens
+    return [
+        bytes(part[1:].tolist()).decode()
+        for part in np.split(tokens, np.flatnonzero(tokens == 256))[1:]
+    ]
+
+
+def as_csv(separator=",", header=("id", "text"), above=""):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows([header, *enumerate(ROWS)])
+    return above + out.getvalue()
+
+
+FILES = {
+    "a.csv": as_csv(),
+    "semicolons.CSV": as_csv(";", ("ID", " Text")),
+    "title.csv": as_csv(above="My export, March\n,\n\n") + ",\n\n",
+    "a.tsv": as_csv("\t"),
+    "a.jsonl": "".join(json.dumps({"id": 1, "Text": row}) + "\n\n" for row in [*ROWS, "", None]),
+}
+
+
+@pytest.mark.parametrize("windows", [False, True])
+@pytest.mark.parametrize("name", FILES)
+def test_tables_give_the_same_documents_however_they_were_saved(name, windows):
+    content = "\ufeff" + FILES[name].replace("\n", "\r\n") if windows else FILES[name]
+    Path(name).write_bytes(content.encode())
+    assert documents(name) == ROWS
+
+
+def test_parquet_and_a_chosen_column():
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"n": [1, 2, 3, 4], "story": ROWS}), "a.parquet")
+    assert documents("a.parquet", column="story") == ROWS
+    with pytest.raises(UserError, match=r"--column.*story"):
+        documents("a.parquet")
+
+
+def test_folders_globs_and_odd_names():
+    Path("d/.git").mkdir(parents=True)
+    for name, content in {
+        "a.md": b"\xef\xbb\xbfa\r\n",
+        "x[1].TXT": b"b",
+        "c.png": b"\xff",
+        ".git/d": b"no",
+    }.items():
+        Path("d", name).write_bytes(content)
+    assert documents("d") == documents("d/*.md", "d/x[1].TXT", "d/a.md") == ["a\n", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", "café".encode("latin-1"), "a.txt is not UTF-8.*iconv"),
+        ("a.txt", "hello".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.txt", b"", "no text"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl line 2"),
+        ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', "record 2 has no column"),
+        ("a.jsonl", b'{"text": [1]}', "not text"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "not valid Unicode"),
+        ("a.csv", b"id,text\n1,a,b\n", "line 2: more cells"),
+        ("a.csv", b'id,text\n1,"never closed\n2,b\n', "line 3"),
+        ("a.csv", b"a,b\n1,2\n", "--column"),
+        ("a.parquet", b"nothing", "Parquet"),
+    ],
+)
+def test_bad_files_are_refused_by_name(name, content, words):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=words):
+        documents(name)
+
+
+def test_a_url_is_downloaded_once(tmp_path):
+    Path("a.jsonl").write_text(FILES["a.jsonl"])
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        try:
+            assert documents(url + "a.jsonl?raw=1") == ROWS
+            Path("a.jsonl").unlink()
+            assert documents(url + "a.jsonl?raw=1") == ROWS
+            with pytest.raises(UserError, match="404"):
+                documents(url + "missing.txt")
+        finally:
+            server.shutdown()
+
+
+def test_datasets_with_a_config_a_split_and_a_budget(monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    pytest.importorskip("datasets")
+    for folder in ("set", "table", "plain"):
+        Path(folder).mkdir()
+    Path("set/README.md").write_text(
+        "---\nconfigs:\n- config_name: one\n  data_files: one.jsonl\n- config_name: two\n"
+        "  data_files:\n  - split: test\n    path: two.jsonl\n---\n"
+    )
+    Path("set/one.jsonl").write_text('{"story": "abcdef"}\n' * 1000)
+    Path("set/two.jsonl").write_text(
+        "".join(json.dumps({"n": 1, "story": row}) + "\n" for row in ROWS)
+    )
+    assert documents("hf:set", dataset_config="two", split="test", column="story") == ROWS
+    assert documents("hf:set", dataset_config="one", max_tokens=10) == ["abcdef", "ab"]
+    with pytest.raises(UserError, match="no split"):
+        documents("hf:set", dataset_config="two")
+    Path("table/train.csv").write_text(as_csv(), encoding="utf-8")
+    Path("plain/x[1].txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    assert documents("hf:table", "hf:plain") == [*ROWS, "a\nb\n"]
+
+
+def test_tokens_are_reused_until_an_input_changes(monkeypatch, text):
+    path = Path("a.txt")
+    path.write_text("one")
+    assert documents("a.txt") == ["one"]
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus, "read_documents", None)
+        assert documents("a.txt") == ["one"]
+    before = path.stat()
+    path.write_text("two")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert documents("a.txt") == ["two"]
+    bpe = choose_tokenizer("bpe:300", Data(data=text))
+    assert prepare(Data(data="a.txt"), bpe).tokens[1:].tolist() == bpe.encode("two")
+
+
+def test_ids_above_65535_survive():
+    backend = tokenizer.byte_level_bpe({"a": 70_000, "<|endoftext|>": 0}, [])
+    Path("a.txt").write_text("aa")
+    big = Tokenizer("huggingface", backend.to_str(), (0,))
+    assert prepare(Data(data="a.txt"), big).tokens.tolist() == [0, 70_000, 70_000]
+
+
+def test_validation_is_drawn_across_documents():
+    for name in "abc":
+        Path(f"{name}.jsonl").write_text((json.dumps({"text": name * 20}) + "\n") * 200)
+    Path("d.txt").write_text("d" * 4000)
+    whole = prepare(Data(data=["*.jsonl", "d.txt"]), Tokenizer())
+    train, val = (np.bincount(x.windows([0], len(x))[0], minlength=257) for x in whole.split())
+    assert val[97:101].tolist() == [400] * 4
+    assert (train + val).tolist() == np.bincount(whole.tokens).tolist()
+
+
+def test_an_epoch_visits_the_text_once():
+    text = Split.of(np.arange(1000), [0, 500], [400, 1000])
+    seen = np.concatenate(
+        [training_batch(text, step, 8, 10, 0)[:, :-1].ravel() for step in range(11)]
+    )
+    assert len(set(seen)) == len(seen) == 880
+    assert not set(seen) & set(range(400, 500))
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return choose_tokenizer("gpt2", Data())
+
+
+@pytest.mark.hub
+@given(
+    st.lists(
+        st.sampled_from(["a", "It's", " ", "  ", "\n", "\n\n", "12", ".", "é", "語"]), max_size=150
+    )
+)
+def test_tokenising_in_pieces_equals_tokenising_whole(gpt2, parts):
+    text = "".join(part + " x y" * (i % 5 == 0) for i, part in enumerate(parts))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizer, "PIECE", 40)
+        assert "".join(pieces([text[:50], text[50:]])) == text
+        assert gpt2.encode(text) == gpt2.backend.encode_ordinary(text)
+
+
+@pytest.mark.hub
+def test_gpt2_s_tokenizer(gpt2):
+    assert gpt2.encode("Hello world") == [15496, 995]
+    assert gpt2.vocab_size == 50_257
+    assert 50_256 not in gpt2.encode("<|endoftext|>")
+    spaces = " " * 1_000_000 + "a"
+    assert gpt2.decode(gpt2.encode(spaces)) == spaces
+
+
+def test_a_trained_bpe_is_shorter_and_loses_nothing(text):
+    bpe, sample = choose_tokenizer("bpe:300", Data(data=text)), "the cache\t😀 <|endoftext|>"
+    assert bpe.decode(bpe.encode(sample)) == sample
+    assert len(bpe.encode("the cache grows")) <= 5

@@ -1,0 +1,219 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import quick_options, random_tokens, tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvgpt import model as model_py
+from kvgpt.batch import batch
+from kvgpt.fast import compiler, stepper
+from kvgpt.fast.tape import record
+from kvgpt.fast.training import speed_up
+from kvgpt.generate import generate
+from kvgpt.load import load
+from kvgpt.loss import Loss
+from kvgpt.serving.pool import Pool
+from kvgpt.tokenizer import Tokenizer
+from kvgpt.train import train
+
+DTYPES = {torch.float32: 1e-4, torch.bfloat16: 0.1, torch.float16: 0.02}
+SHAPES = [
+    {"qk_norm": True, "mlp": "swiglu"},
+    {"attention": "latent", "head_dim": 16, "window": 9},
+    {"mlp": "gelu", "norm": "layer", "bias": "all", "positions": "learned", "n_kv_head": 6},
+    {"n_kv_head": 1, "window": 7, "full_layers": (1,)},
+]
+
+
+def ids(model, **settings):
+    report = generate(
+        model, Tokenizer(), ["hello there", "a"], max_new_tokens=12, temperature=0, **settings
+    )
+    return [row.token_ids for row in report.completions], report.path
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.inference_mode()
+def test_a_replay_equals_the_plain_step_and_no_layer_falls_back(shape, dtype, int8, paged):
+    calls = []
+    for n_layer in (2, 3):
+        model, tokens = tiny(dtype, n_layer=n_layer, **shape), random_tokens(3, 40)
+        cache = model.new_cache(3, 40, int8=int8)
+        if paged:
+            cache = Pool(model, 30, 4, int8).view(torch.arange(30).flip(0).view(3, 10), 40)
+        model(tokens[:, :30], None, cache)
+        x, pos = tokens[:, :1].clone(), torch.tensor([[30], [30], [30]])
+        replay = record(lambda: model(x, pos, cache))  # noqa: B023
+        x.copy_(tokens[:, 1:2])
+        pos += torch.tensor([[1], [0], [-1]])
+        tolerance = max(DTYPES[dtype], 0.01 * int8)
+        torch.testing.assert_close(replay(), model(x, pos, cache), atol=tolerance, rtol=0)
+        calls.append(replay.pytorch_calls)
+    assert calls[0] == calls[1]
+
+
+@given(
+    st.integers(1, 9),
+    st.integers(8, 70),
+    st.integers(1, 40),
+    st.sampled_from(list(DTYPES)),
+    st.booleans(),
+)
+@torch.inference_mode()
+def test_the_linear_kernel_for_any_shape(rows, outputs, inputs, dtype, biased):
+    torch.manual_seed(0)
+    x, w, bias = (
+        torch.randn(*s).to(dtype) for s in [(rows, 8 * inputs), (outputs, 8 * inputs), (outputs,)]
+    )
+    replay = record(lambda: F.linear(x, w, bias if biased else None))
+    x.neg_()
+    expected = x.double() @ w.double().T + bias * biased
+    torch.testing.assert_close(replay().double(), expected, atol=1e-4, rtol=DTYPES[dtype] / 10)
+    assert replay.pytorch_calls == 0
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(1, 9),
+    st.integers(1, 3),
+    st.integers(1, 9),
+    st.integers(1, 90),
+    st.integers(1, 5),
+    st.booleans(),
+)
+@torch.inference_mode()
+def test_the_attention_kernel_for_any_shape_and_mask(B, KV, G, S, D, per_head):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(B, KV, n, 8 * D) for n in (G, S, S))
+    mask = torch.arange(S) < torch.randint(1, S + 1, (B, 1, 1, 1))
+    if per_head:
+        mask = torch.randn(B, KV, G, S).masked_fill(~mask | (torch.arange(S) % 3 == 1), -torch.inf)
+    replay = record(lambda: F.scaled_dot_product_attention(q, k, v, mask))
+    q.mul_(3)
+    bias = mask if per_head else torch.where(mask, 0, -torch.inf)
+    expected = (q.double() @ k.double().mT / (8 * D) ** 0.5 + bias).softmax(-1) @ v.double()
+    torch.testing.assert_close(replay().double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: (x * 2).add_(1) + x * 2,  # a result that looks shareable, and then changes
+        lambda x: x * 2 + (x * 2).add_(1),
+        lambda x: torch.cat([x.T.roll(2, -1), x.T.clamp(-0.5, 0.5)]).abs().amax(-1, keepdim=True),
+        lambda x: x.sort().values.cumsum(-1) - x.sum() / 3,
+        lambda x: (
+            torch.add(x, x[0], alpha=2) + F.gelu(x) + F.layer_norm(x, (11,)) + F.rms_norm(x, (11,))
+        ),
+        lambda x: (x * 100).to(torch.int32).to(torch.bfloat16) / 3 + (x > 0),
+    ],
+)
+@torch.inference_mode()
+def test_any_operation_replays(step):
+    x = torch.randn(5, 11, generator=torch.manual_seed(0))
+    replay = record(lambda: step(x))
+    x.normal_()
+    torch.testing.assert_close(replay(), step(x))
+
+
+def biased_scores(monkeypatch):
+    """An edit to model.py: each head prefers nearer keys by its own amount."""
+    rule = model_py.Attention.visible
+
+    def visible(self, pos, key_pos):
+        distance = (pos[:, None, :, None] - key_pos[:, None, None, :]).float()
+        slopes = torch.arange(1, self.config.n_head + 1, device=pos.device)[:, None, None] / 4
+        return torch.where(rule(self, pos, key_pos), -slopes * distance, -torch.inf)
+
+    monkeypatch.setattr(model_py.Attention, "visible", visible)
+
+
+def test_an_edit_to_attention_reaches_generation_and_batching(monkeypatch):
+    model = tiny()
+    before, _ = ids(model)
+    biased_scores(monkeypatch)
+    edited, _ = ids(model, cache=False)
+    assert edited != before
+    assert ids(model, compile=True) == (edited, "cpu-graph")
+    requests = [{"prompt": "hello there"}, {"prompt": "a"}]
+    served = batch(
+        model,
+        Tokenizer(),
+        requests,
+        max_new_tokens=12,
+        temperature=0,
+        compile=True,
+        cache_memory="1MB",
+    )
+    assert ([row["token_ids"] for row in served["completions"]], served["path"]) == (
+        edited,
+        "cpu-graph",
+    )
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_an_edit_to_attention_reaches_compiled_training(monkeypatch, edit):
+    rewritten, swap, compile_ = [], compiler.use_causal_kernel, compiler.compile_function
+    monkeypatch.setattr(compiler, "use_causal_kernel", lambda node: rewritten.append(swap(node)))
+    monkeypatch.setattr(
+        compiler, "compile_function", lambda f, rewrite=None, _=None: compile_(f, rewrite, False)
+    )
+    if edit:
+        biased_scores(monkeypatch)
+    plain, tokens = Loss(tiny(), torch.float32), random_tokens(2, 17)
+    fast, path = speed_up(plain, tokens, True, 0)
+    assert (path, bool(rewritten)) == ("compiled", not edit)
+    torch.testing.assert_close(fast(tokens.flip(1)), plain(tokens.flip(1)))
+
+
+def test_a_compiled_run_matches_a_plain_one_and_saves_plain_names(text):
+    plain, fast = (train(quick_options(text, str(on), compile=on)) for on in (False, True))
+    assert (plain["path"], fast["path"]) == ("plain", "compiled")
+    assert fast["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-3)
+    assert load("True")[0].state_dict().keys() == load("False")[0].state_dict().keys()
+
+
+def test_training_works_with_no_compiler(text, capsys):
+    with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",), "fx_graph_cache": False}):
+        assert train(quick_options(text, "a", compile=True, n_embd=40))["path"] == "plain"
+    assert "compiled training is not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("scale", "reason"),
+    [(lambda pos, calls: int(pos.max()), "into Python"), (lambda pos, calls: pos.tolist()[0][0], "into Python")],
+)  # fmt: skip
+def test_an_edit_that_cannot_be_recorded_runs_plainly_and_says_why(
+    monkeypatch, capsys, scale, reason
+):
+    forward = model_py.Block.forward
+    monkeypatch.setattr(
+        model_py.Block, "forward", lambda s, x, pos, *a: forward(s, x * scale(pos + 1, 0), pos, *a)
+    )
+    assert ids(tiny(), compile=True) == ids(tiny(), compile=False)
+    assert reason in capsys.readouterr().err
+
+
+def test_a_fast_path_that_disagrees_is_dropped(monkeypatch, capsys):
+    monkeypatch.setattr("kvgpt.fast.tape.record", lambda step: lambda: step() + 1)
+    assert ids(tiny(), compile=True) == ids(tiny(), compile=False)
+    assert "differ from the plain path" in capsys.readouterr().err
+
+
+def test_buckets_change_as_the_text_grows():
+    model, runs = tiny(context=600), []
+    for on in (False, True):
+        runs.append(
+            generate(model, Tokenizer(), "ab" * 250, max_new_tokens=30, temperature=0, compile=on)
+        )
+    assert runs[0].completions[0].tokens == runs[1].completions[0].tokens
+    assert runs[1].path == "cpu-graph"
+
+
+def test_by_default_only_a_long_request_compiles():
+    assert stepper.choose_paths(tiny(), None, 5, 0) == ["plain"]
+    assert stepper.choose_paths(tiny(), None, 10**6, 0)[0] == "cpu-graph"

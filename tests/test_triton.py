@@ -1,0 +1,43 @@
+"""All that can be checked of the CUDA path with no GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import process, tiny
+from test_fast import SHAPES
+from torch._subclasses import FakeTensorMode
+
+from kvgpt.loss import Loss
+from kvgpt.options import Sampling
+from kvgpt.sampling import Sampler
+from kvgpt.serving.pool import Pool
+from kvgpt.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize(("job", "interpreted"), [("interpret", "1"), ("build", "0")])
+def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_80_and_90(job, interpreted):
+    pytest.importorskip("triton")
+    done = process(
+        Path(__file__).with_name("gpu_free_checks.py"), job, env={"TRITON_INTERPRET": interpreted}
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_step_stays_on_its_device_and_never_reads_a_value(shape, int8):
+    """Meta tensors have no values, so whatever would break a CUDA graph fails here."""
+    model = tiny(vocab_size=264, **shape).to("meta")
+    sampler = Sampler(model, Tokenizer())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        tokens = torch.zeros(2, 9, dtype=torch.long, device="meta")
+        for cache in (model.new_cache(2, 32, int8=int8), Pool(model, 8, 4, int8).view(tokens, 32)):
+            with torch.no_grad():
+                logits = model(tokens[:, :1], tokens[:, :1], cache)[:, 0]
+            picked = sampler(logits, logits[:, :1], Sampling(top_p=0.9, top_k=5 * int8))
+            assert (picked.shape, picked.device.type) == ((2, 1), "meta")
+        loss = Loss(model, torch.float32).score(
+            model.features(tokens).flatten(0, 1), tokens.flatten()
+        )
+        assert all(g.is_meta for g in torch.autograd.grad(loss, list(model.parameters())))
