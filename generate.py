@@ -15,7 +15,6 @@ if __name__ == "__main__":  # first, so that --help need not wait for torch
     script("generate")
 
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -29,6 +28,7 @@ from kvgpt.fast.stepper import Stepper, choose_paths
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import GenerateOptions, build
 from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
+from kvgpt.prefix import common_prefix
 from kvgpt.report import Report
 from kvgpt.sampling import Sampler, require_finite
 from kvgpt.tokenizer import Tokenizer
@@ -84,11 +84,11 @@ class Generator:
         self.step = Stepper(model, step, paths, min(length, widest + 1), int8)
 
     def prefill(self, row: int, tokens: list[int]) -> tuple[Tensor, int]:
-        """Make a row of the cache hold `tokens`. Returns the next logits, and how many were read."""
+        """Make a row of the cache hold `tokens`. Returns the next logits, and the count read."""
         old, self.cached[row] = self.cached[row], list(tokens)
         if self.cache is None:
             return read_chunk(self.model, None, tokens, 0), len(tokens)
-        known = len(commonprefix([old, tokens[:-1]]))  # in a chat, all the earlier turns
+        known = common_prefix(old, tokens[:-1])  # in a chat, all the earlier turns
         if known < len(old) and any(layer.ring for layer in self.cache.view(len(old)).layers):
             known = 0  # a ring cannot be rewound: what it overwrote is gone
         for start in range(known, len(tokens), chunk_size(self.model)):
@@ -105,22 +105,20 @@ class Generator:
 
     def decode(self, rows: list[Completion], steps: int) -> list[list[int]]:
         """Feed each row its last token and sample the next, `steps` times."""
-        live = [not row.finish_reason for row in rows]
+        tokens = self.tensor([row.tokens[-1:] for row in rows])  # (B, 1)
         draws = self.tensor([[[row.draw()] for row in rows] for _ in range(steps)])
-        tokens = self.tensor([row.tokens[-1:] for row in rows])
         # A finished row idles at position 0, where it reads next to nothing.
-        at = [len(cached) * on for cached, on in zip(self.cached, live, strict=True)]
-        pos = self.tensor([[[p + i * on] for p, on in zip(at, live, strict=True)] for i in range(steps)])  # noqa: E501 # fmt: skip
+        live = [not row.finish_reason for row in rows]
+        at = [len(cached) if on else 0 for cached, on in zip(self.cached, live, strict=True)]
+        pos, moves = self.tensor([at, live])[..., None]  # each (B, 1)
         picked = []
         for i in range(steps):
             if self.cache:
-                logits = self.step(max(at) + i + 1, tokens, pos[i])
+                logits = self.step(max(at) + i + 1, tokens, pos)
             else:  # all the work again, for every token
-                texts = [
-                    c[:p] + r.tokens[-1:] for c, p, r in zip(self.cached, at, rows, strict=True)
-                ]
+                texts = [row.tokens[-p - 1 :] for row, p in zip(rows, at, strict=True)]
                 logits = torch.cat([read_chunk(self.model, None, text, 0) for text in texts])
-            tokens = self.sample(logits, draws[i], self.options)
+            tokens, pos = self.sample(logits, draws[i], self.options), pos + moves
             picked.append(tokens)
         new: list[list[int]] = torch.cat(picked, dim=1).tolist()  # the one wait for the device
         for cached, row, ids, on in zip(self.cached, rows, new, live, strict=True):

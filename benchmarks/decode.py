@@ -34,7 +34,10 @@ def main() -> None:
     args, cpu = parser.parse_args(), torch.device("cpu")
     model, tokenizer = load(SMOLLM2, "cpu", "bfloat16")
     text = tokenizer.encode(inspect.getsource(argparse))
-    peers = {name: peer_transformers.twin(model, getattr(torch, name)) for name in ("bfloat16", "float32")}  # noqa: E501 # fmt: skip
+    peers = {
+        name: peer_transformers.twin(model, getattr(torch, name))
+        for name in ("bfloat16", "float32")
+    }
     folder = tempfile.TemporaryDirectory()
     if "llama.cpp" in args.peers:
         from benchmarks.peer_llama_cpp import LlamaCpp, write_gguf
@@ -49,7 +52,10 @@ def main() -> None:
         ours, prompt = Generator(model, tokenizer, options, rows, length + NEW + 1), text[:length]
         rivals = []
         if "llama.cpp" in args.peers:
-            rivals = [LlamaCpp(weights, model.config.vocab_size, prompt, rows, NEW, f) for f in (False, True)]  # noqa: E501 # fmt: skip
+            rivals = [
+                LlamaCpp(weights, model.config.vocab_size, prompt, rows, NEW, f)
+                for f in (False, True)
+            ]
         if not found:  # prefill, and proof that the peer runs the same model
             with torch.inference_mode():
                 logits = read_chunk(model, None, prompt, 0)[0].float().numpy()
@@ -76,7 +82,9 @@ def main() -> None:
             runs = [(name, False) for name in peers if "transformers" in args.peers]
             for name, static in runs + [("bfloat16", True)] * ("compiled" in args.peers):
                 label = f"transformers, {name}{', compiled' * static}"
-                rates[label] = peer_transformers.decode_rate(peers[name], ours.cache.view(length), NEW, static)  # noqa: E501 # fmt: skip
+                rates[label] = peer_transformers.decode_rate(
+                    peers[name], ours.cache.view(length), NEW, static
+                )
         for rival in rivals:
             rival.close()
         found[case] = {name: f"{rate:,.1f}" for name, rate in rates.items() if rate}
@@ -89,7 +97,9 @@ def main() -> None:
                     against(ratio, goal) if goal else f"{ratio:.2f}x"
                 )
         note(f"{case}: {found[case]}")
-    names = sorted({name for column in found.values() for name in column}, key=lambda n: n.startswith("to "))  # noqa: E501 # fmt: skip
+    names = sorted(
+        {name for column in found.values() for name in column}, key=lambda n: n.startswith("to ")
+    )
     print(f"tokens/s on {device_name(cpu)}\n")
     print(
         table(["", *found], ([name, *(c.get(name, "") for c in found.values())] for name in names))

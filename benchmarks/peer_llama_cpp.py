@@ -69,7 +69,10 @@ class LlamaCpp:
         params.n_ctx, params.n_seq_max = rows * (len(prompt) + new + 256), rows
         params.n_threads = params.n_threads_batch = torch.get_num_threads()
         params.flash_attn_type = int(flash)
-        self.context, self.batch = lc.llama_init_from_model(self.model, params), lc.llama_batch_init(512, 0, 1)  # noqa: E501 # fmt: skip
+        self.context, self.batch = (
+            lc.llama_init_from_model(self.model, params),
+            lc.llama_batch_init(512, 0, 1),
+        )
         self.vocab, self.rows, self.length = vocab, rows, len(prompt)
         self.feed([(0, 0, prompt[0])])  # page the weights in
         self.memory = lc.llama_get_memory(self.context)

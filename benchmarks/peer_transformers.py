@@ -54,3 +54,37 @@ def decode_rate(peer: Any, filled: KVCache, new: int, static: bool, seconds: flo
         elif step > warm and peer.device.type == "cpu" and clock(peer.device) - start > seconds:
             break
     return rows * (step - warm) / (clock(peer.device) - start)
+
+
+def static_batches(peer: Any, chats: list[tuple[list[int], int]], room: int) -> None:
+    """At its best: it is told each answer's length, so it sorts them and fills `room` tokens."""
+    waiting = sorted(chats, key=lambda chat: chat[1])
+    while waiting:
+        sizes = range(1, len(waiting) + 1)
+        longest = [max(len(p) for p, _ in waiting[:n]) + waiting[n - 1][1] for n in sizes]
+        count = max(n for n in sizes if n * longest[n - 1] <= room)
+        group, waiting = waiting[:count], waiting[count:]
+        width, new = max(len(p) for p, _ in group), group[-1][1]
+        tokens = torch.tensor([[-1] * (width - len(p)) + p for p, _ in group], device=peer.device)
+        peer.generate(
+            tokens.clamp(min=0),
+            attention_mask=tokens >= 0,
+            max_new_tokens=new,
+            eos_token_id=None,
+            pad_token_id=0,
+        )
+
+
+def continuous_batches(peer: Any, chats: list[tuple[list[int], int]], room: int) -> None:
+    settings = transformers.ContinuousBatchingConfig(
+        page_size=16, num_blocks=room // 16, max_batch_tokens=512
+    )
+    generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
+    with peer.continuous_batching_context_manager(
+        generation, continuous_batching_config=settings
+    ) as manager:
+        for prompt, new in chats:
+            manager.add_request(prompt, max_new_tokens=new)
+        tokens = sum(len(manager.get_result(timeout=600).generated_tokens) for _ in chats)
+    if tokens != sum(new for _, new in chats):
+        raise RuntimeError("transformers did not finish the requests")

@@ -65,7 +65,9 @@ def files(family: str) -> dict[str, Raw]:
         return {"default": default}
     unlisted = {key: x for key, x in default.items() if not key.endswith(PER_LAYER)}
     f = fields.Fields(default, None)
-    layers, heads = (next((k for k in fields.SPELLINGS[n] if k in default), n) for n in ("layers", "query heads"))  # noqa: E501 # fmt: skip
+    layers, heads = (
+        next((k for k in fields.SPELLINGS[n] if k in default), n) for n in ("layers", "query heads")
+    )
     small = {layers: 7} if "layer_types" not in minimal else {}
     narrow = minimal | small | {heads: max(2, (f.number("query heads") or 2) // 2)}
     return {
@@ -74,8 +76,10 @@ def files(family: str) -> dict[str, Raw]:
         "no lists": unlisted,
         "half the heads": narrow,
         "other heads": minimal | small | {"num_key_value_heads": 2, "head_dim": 64},
-        "a window": minimal | small | {"sliding_window": 96, "use_sliding_window": True, "max_window_layers": 2},  # noqa: E501
-    }  # fmt: skip
+        "a window": minimal
+        | small
+        | {"sliding_window": 96, "use_sliding_window": True, "max_window_layers": 2},
+    }
 
 
 def observe(family: str) -> Raw:
@@ -114,17 +118,23 @@ def describe(family: str, seen: Raw) -> Raw | None:
     entry: Raw = {
         "defaults": defaults,
         "harmless": sorted(
-            key for key, x in flat.items()
-            if x and fields.SUSPECT.search(key) and not fields.HARMLESS.search(key)
-            and key not in WANTED and key not in ("layer_types", "attn_type", "layers_block_type")
+            key
+            for key, x in flat.items()
+            if x
+            and fields.SUSPECT.search(key)
+            and not fields.HARMLESS.search(key)
+            and key not in WANTED
+            and key not in ("layer_types", "attn_type", "layers_block_type")
         ),
         "mixed": len(set(default.get("layer_types") or default.get("layers_block_type") or [])) > 1
-        or "layer_types" in REPAIRS.get(family, {}) or family == "bamba",
-        "slides_everywhere": "sliding_window" in declared and {w for _, w in truth("a window")} == {96},
+        or "layer_types" in REPAIRS.get(family, {})
+        or family == "bamba",
+        "slides_everywhere": "sliding_window" in declared
+        and {w for _, w in truth("a window")} == {96},
         "ignores_kv_heads": not set(fields.SPELLINGS["KV heads"]) & set(flat),
         "ignores_head_dim": not set(fields.SPELLINGS["head size"]) & set(flat)
         and {n for n, _ in truth("other heads")} != {256},
-    }  # fmt: skip
+    }
     with suppress(UserError):
         layout, f = configs.read_layout(default, {family: entry}), fields.Fields(default, entry)
         errors = {m: abs(parameters.count(f, layout.layers, m) / count - 1) for m in (2, 3)}

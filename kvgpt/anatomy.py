@@ -43,7 +43,9 @@ def formula(model: GPT, cache: KVCache) -> str:
         vector = f"{width} wide x {first.itemsize} bytes"
         if first.dtype == torch.int8:
             vector = f"({width} wide x 1 byte + {last.itemsize} for the scale)"
-        terms.append(f"{len(names)} ({', '.join(names)}) x {count} layers x {heads} KV heads x {vector}")  # noqa: E501 # fmt: skip
+        terms.append(
+            f"{len(names)} ({', '.join(names)}) x {count} layers x {heads} KV heads x {vector}"
+        )
     return f"{' + '.join(terms)} = {bytes_per_token(cache):,} bytes"
 
 

@@ -75,7 +75,8 @@ class Engine:
             if needed > count:
                 raise UserError(
                     f"{request.name} needs {needed:,} blocks, and the pool has {count:,}: raise "
-                    f"--cache-memory to {needed * block_bytes} ({format_bytes(needed * block_bytes)})"
+                    f"--cache-memory to {needed * block_bytes} "
+                    f"({format_bytes(needed * block_bytes)})"
                 )
             if reserve and width > 1:
                 raise UserError(
@@ -126,7 +127,9 @@ class Engine:
             _, _, completion, beams = self.work[job.arrival]
             settings, parents = completion.settings, job.sequences
             if beams is None:
-                alike[settings.temperature, settings.top_k, settings.top_p].append((row, job, completion))  # noqa: E501 # fmt: skip
+                alike[settings.temperature, settings.top_k, settings.top_p].append(
+                    (row, job, completion)
+                )
             else:
                 moves = beams.step(self.sample.usable(logits[row : row + len(parents)]))
                 job.sequences = [self.blocks.fork(parents[parent]) for parent, _ in moves]

@@ -48,12 +48,14 @@ def chat_encoder(tokenizer: Tokenizer) -> Callable[[list[Message]], list[int]]:
         safe = [message | {"content": as_text(message["content"])} for message in messages]
         try:
             template = sandbox.from_string(tokenizer.chat_template or "", helpers)
-            text = template.render(messages=safe, add_generation_prompt=True, **tokenizer.special_names)  # noqa: E501 # fmt: skip
+            text = template.render(
+                messages=safe, add_generation_prompt=True, **tokenizer.special_names
+            )
         except (jinja2.TemplateError, TypeError, OverflowError) as error:
             raise UserError(f"the model's chat template failed: {error}") from None
         if ESCAPE not in text:
             return tokenizer.encode_with_special_tokens(text)
-        ids = []
+        ids: list[int] = []
         for index, part in enumerate(marker.split(text)):
             ids += [special[part]] if index % 2 else tokenizer.encode(part.replace(ESCAPE, ""))
         return ids

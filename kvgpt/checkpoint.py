@@ -18,7 +18,6 @@ import msgspec
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from kvgpt.errors import UserError
@@ -28,7 +27,7 @@ from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.sizing.layout import Layer
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import assemble, count_parameters, read_tensors
+from kvgpt.weights import assemble, count_parameters, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 TOKENIZER = "vocabulary.json"
@@ -141,7 +140,11 @@ def save(
     latest = best = Snapshot(step, val_loss, probe(model))
     if old and old.best.val_loss is not None and (val_loss is None or val_loss > old.best.val_loss):
         best = old.best
-    checksums = {name: old.checksums[name] for name in (TOKENIZER, best.weights) if old and name in old.checksums}  # noqa: E501 # fmt: skip
+    checksums = {
+        name: old.checksums[name]
+        for name in (TOKENIZER, best.weights)
+        if old and name in old.checksums
+    }
     config = model.config
     cache = [
         Layer(config.n_head, tuple(a.streams.values()), a.window, config.attention == "latent")
@@ -164,7 +167,7 @@ def save(
         for name, tensors in [(latest.weights, model.state_dict()), (latest.optimizer, optimizer)]:
             if tensors:
                 with atomic(folder / name) as scratch:
-                    save_file({key: x.contiguous() for key, x in tensors.items()}, scratch)
+                    write_tensors(tensors, scratch)
                     checksums[name] = _checksum(scratch)
         write_json(folder / MANIFEST, asdict(replace(manifest, checksums=checksums)))
     except (OSError, SafetensorError) as error:

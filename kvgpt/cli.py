@@ -5,9 +5,9 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import tyro
 
@@ -112,26 +112,9 @@ def _export(args: list[str], show: bool) -> Result:
 
 def _size(args: list[str], show: bool) -> Result:
     options = parse(o.SizeOptions, args)
-    from kvgpt.size import answer, find_layout, number_bytes
-    from kvgpt.sizing import show as shown
+    from kvgpt.sizing.command import run_size
 
-    layouts = {name: find_layout(name or None, options) for name in options.models or [""]}
-    answers = [answer(layout, options) | {"model": name} for name, layout in layouts.items()]
-    tokens, (first, *more) = [a["tokens"] for a in answers], answers
-    if show and more:
-        notes = [f"{a['model']}: {line}" for a in answers for line in a["notes"]]
-        print(printable("\n".join([shown.side_by_side(list(layouts), answers, tokens), *notes])))
-    elif show:
-        print(printable(shown.describe(first)))
-    if options.plot:
-        if not more and first["alternatives"]:
-            own = layouts.popitem()[1]
-            for other in first["alternatives"]:
-                heads = other["kv_heads"]
-                name = f"{other['kind']}, {heads} KV"
-                layouts[name] = own if heads == first["kv_heads"] else own.with_kv_heads(heads)
-        shown.plot(Path(options.plot), layouts, max(tokens), number_bytes(options))
-    return {"models": answers} if more else first
+    return run_size(options, show)
 
 
 def _batch(args: list[str], show: bool) -> Result:

@@ -20,6 +20,7 @@ class Completion:
         self._random = random.Random(seed)
         self._released: list[str] = []
         self._held = ""  # text that may yet turn out to begin a stop string
+        self._from = self._seen = 0  # tokens to decode from; characters of that already given
         self._anchor(0)
 
     @property
@@ -50,7 +51,12 @@ class Completion:
         if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
             text, self.finish_reason = text[: min(found)], "stop"
         elif not self.finish_reason:
-            starts = (n for s in stops for n in range(1, min(len(s), len(text) + 1)) if text.endswith(s[:n]))  # noqa: E501 # fmt: skip
+            starts = (
+                n
+                for s in stops
+                for n in range(1, min(len(s), len(text) + 1))
+                if text.endswith(s[:n])
+            )
             keep = max(starts, default=0)
         text, self._held = text[: len(text) - keep], text[len(text) - keep :]
         self._released.append(text)

@@ -96,7 +96,9 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     rows = -(-options.calibration_tokens // context) if options.method == "fitted" else 0
     text, held_out = calibration_text(model, tokenizer, options, rows, context)
     note(f"converting by the {options.method} method")
-    converted = merge_heads(model, options.n_kv_head, options.method, text, options.refit_steps, options.seed)  # noqa: E501 # fmt: skip
+    converted = merge_heads(
+        model, options.n_kv_head, options.method, text, options.refit_steps, options.seed
+    )
     result: dict[str, Any] = {"out": str(out), "method": options.method}
     for when, which in (("before", model), ("after", converted)):
         result[f"loss_{when}"] = evaluate(which, tokenizer, held_out, context, HELD_OUT_TOKENS).loss

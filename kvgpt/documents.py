@@ -35,7 +35,7 @@ TEXT_COLUMNS = ("text", "content", "body", "code", "document")
 
 def find_sources(data: Data) -> list[Source]:
     if not data.data:  # the top level of the standard library: about 4 MB, with no download
-        return list(sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")))
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     found: list[Source] = []
     for item in data.data:
         path = Path(item).expanduser()

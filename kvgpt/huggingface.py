@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from kvgpt import tokenizer as tokenizers
@@ -20,7 +19,7 @@ from kvgpt.files import atomic, read_json, read_text, require_new, write_json
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import assemble, read_tensors, skeleton
+from kvgpt.weights import assemble, read_tensors, skeleton, write_tensors
 
 CLASSES = {
     "gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
@@ -71,7 +70,9 @@ def import_config(raw: dict[str, Any]) -> GPTConfig:
     require(raw, "quantization_config")
     require(raw, "architectures", [CLASSES[family]])
     keys: dict[str, tuple[str, Any]] = dict(GPT2_KEYS if family == "gpt2" else LLAMA_KEYS)
-    values = {ours: default if raw.get(key) is None else raw[key] for ours, (key, default) in keys.items()}  # noqa: E501 # fmt: skip
+    values = {
+        ours: default if raw.get(key) is None else raw[key] for ours, (key, default) in keys.items()
+    }
     if family == "gpt2":
         require(raw, "activation_function", "gelu_new", "gelu_pytorch_tanh")
         require(raw, "scale_attn_weights", True)
@@ -144,7 +145,9 @@ def export_config(config: GPTConfig) -> dict[str, Any]:
 def _names(model: GPT) -> Iterator[tuple[str, list[str], bool]]:
     """Each of our weights, their names for it, and whether they store it transposed."""
     gpt2 = model.config.positions == "learned"
-    base, layers, names = ("transformer", "h", GPT2_NAMES) if gpt2 else ("model", "layers", LLAMA_NAMES)  # noqa: E501 # fmt: skip
+    base, layers, names = (
+        ("transformer", "h", GPT2_NAMES) if gpt2 else ("model", "layers", LLAMA_NAMES)
+    )
     for name, weight in model.state_dict().items():
         match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name)
         if name == "head.weight":
@@ -180,7 +183,9 @@ def import_model(folder: Path, dtype: torch.dtype) -> GPT:
             raise UserError(f"{theirs[0]} in {folder} is quantised, which model.py cannot compute")
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         weights[name] = (weight.T if transposed else weight).to(dtype).contiguous()
-    if (head := stored.get("lm_head.weight")) is not None and head.to(dtype).equal(weights["embed.weight"]):  # noqa: E501 # fmt: skip
+    if (head := stored.get("lm_head.weight")) is not None and head.to(dtype).equal(
+        weights["embed.weight"]
+    ):
         del stored["lm_head.weight"]
     if extra := [key for key in stored if not NOT_WEIGHTS.fullmatch(key)]:
         raise UserError(f"{folder} has a weight that model.py has no use for: {extra[0]}")
@@ -258,7 +263,7 @@ def export(model: GPT, tokenizer: Tokenizer, out: Path) -> None:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
     with atomic(out) as folder:
         folder.mkdir()
-        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        write_tensors(weights, folder / "model.safetensors")
         write_json(folder / "config.json", raw)
         write_json(folder / "tokenizer_config.json", settings)
         (folder / "tokenizer.json").write_text(_as_tokenizer_json(tokenizer), encoding="utf-8")

@@ -14,11 +14,11 @@ from kvgpt.options import TrainOptions
 
 ADAM_BETAS = (0.8, 0.95)
 MOMENTUM = 0.9
-# Odd polynomials that, one after another, take every singular value near 1. The early ones are
-# steep, to lift the small values in few steps.
+# Odd polynomials that, one after another, take singular values from 0.01 up to within 2% of 1.
+# Each is the closest fit to 1 over what the last one leaves, with a margin for rounding.
 NEWTON_SCHULZ = [
-    (4.0848, -6.8946, 2.9270), (3.9505, -6.3029, 2.6377), (3.4445, -4.7750, 2.0315),
-    (2.8366, -3.0525, 1.2012),
+    (7.5738, -20.8914, 14.7576), (3.7331, -2.9046, 0.5937), (2.6672, -1.9188, 0.4200),
+    (1.9522, -1.3083, 0.3621),
 ]  # fmt: skip
 
 

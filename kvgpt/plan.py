@@ -85,7 +85,9 @@ def _from_model(options: TrainOptions) -> Plan:
     context = min(options.shape().get("context", 256), model.config.context)
     flags.pop("context", None)
     config = build(GPTConfig, asdict(model.config) | flags)
-    if changed := [k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)]:  # noqa: E501 # fmt: skip
+    if changed := [
+        k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)
+    ]:
         raise UserError(f"--init fixes {changed[0]}; to change n_kv_head, use `kvgpt convert`")
     record, rates = training_record(options.init), PRETRAINED_LR
     if source := record.get("options"):
@@ -148,7 +150,12 @@ def new_model(plan: Plan, rows: int, device: torch.device) -> GPT:
     activations = 2 * rows * plan.context * c.n_layer * (8 * c.n_embd + 2 * c.mlp_dim)
     masks = c.n_layer * (c.n_head // c.n_kv_head) * plan.context**2
     remedy = "lower --micro-batch or --context, or shrink the model"
-    require_memory(weights + activations * (2 if device.type == "cpu" else 1) + masks, device, "training", remedy)  # noqa: E501 # fmt: skip
+    require_memory(
+        weights + activations * (2 if device.type == "cpu" else 1) + masks,
+        device,
+        "training",
+        remedy,
+    )
     torch.manual_seed(plan.options.seed)
     model = GPT(c)
     if plan.weights:

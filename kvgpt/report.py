@@ -46,10 +46,11 @@ class Report:
 
     def meter(self) -> str:
         used, allocated = self.cache_bytes_used, self.cache_bytes_allocated
-        cache = f"cache {gauge(used / max(allocated, 1))} {format_bytes(used)} of {format_bytes(allocated)}"  # noqa: E501 # fmt: skip
+        sizes = f"{format_bytes(used)} of {format_bytes(allocated)}"
+        cache = f"cache {gauge(used / allocated)} {sizes}" if self.cache else "no cache"
         tokens = sum(len(row.tokens) - row.prompt_length for row in self.completions)
         rate = f"{self.decode_tokens_per_second:,.0f} tokens/s"
-        return f"{tokens:,} tokens | {cache if self.cache else 'no cache'} | {rate}"
+        return f"{tokens:,} tokens | {cache} | {rate}"
 
     def as_json(self) -> dict[str, Any]:
         one_token = self.cache or self.model.new_cache(1, 1, device="meta")
@@ -89,7 +90,17 @@ class Report:
             ("peak memory", f"{format_bytes(r['peak_memory_bytes'])} ({scope})"),
         ]  # fmt: skip
         if self.prompt_tokens_dropped:
-            rows.append(("prompt", f"too long: its first {self.prompt_tokens_dropped:,} tokens were not read"))  # noqa: E501 # fmt: skip
+            rows.append(
+                (
+                    "prompt",
+                    f"too long: its first {self.prompt_tokens_dropped:,} tokens were not read",
+                )
+            )
         if self.context_restarts:
-            rows.append(("context", f"filled {self.context_restarts} times; each time its newer half was kept"))  # noqa: E501 # fmt: skip
+            rows.append(
+                (
+                    "context",
+                    f"filled {self.context_restarts} times; each time its newer half was kept",
+                )
+            )
         return facts(rows)

@@ -28,7 +28,7 @@ def find_layout(model: str | None, options: SizeOptions) -> Layout:
         raw = {"n_layer": o.n_layer, "n_head": o.n_head, "n_kv_heads": o.n_kv_head}
         raw |= {"head_dim": o.head_dim, "n_embd": o.n_embd, "sliding_window": o.window}
         plain = {"flags": {"defaults": {"sliding_window": None}, "slides_everywhere": True}}
-        return replace(read_layout(raw | {"model_type": "flags"}, plain), sources=[])  # type: ignore[operator]
+        return replace(read_layout(raw | {"model_type": "flags"}, plain), sources=[])
     path = locate(model, weights=False, tokenizer=False)
     folder = path if path.is_dir() else path.parent
     if (folder / MANIFEST).exists() and (not path.is_file() or path.name == MANIFEST):
@@ -65,7 +65,7 @@ def _run_layout(folder: Path) -> Layout:
 def size(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """What `kvgpt size --json` prints. `settings` are its flags, such as tokens=32_000."""
     options = build(SizeOptions, settings)
-    return answer(find_layout(model and str(model), options), options)
+    return answer(find_layout(str(model) if model else None, options), options)
 
 
 def number_bytes(options: SizeOptions) -> tuple[int, int]:
@@ -111,7 +111,11 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
         return memory // each if memory is not None and each else None
 
     chats, each = options.chats or fitting(layout) or 1, one_gpu.sequence_bytes(tokens, *stored)
-    bandwidth = parse_bytes(options.bandwidth.removesuffix("/s")) if options.bandwidth else gpu and gpu.bandwidth  # noqa: E501 # fmt: skip
+    bandwidth = (
+        parse_bytes(options.bandwidth.removesuffix("/s"))
+        if options.bandwidth
+        else gpu and gpu.bandwidth
+    )
     flops = options.tflops * 1e12 if options.tflops else gpu and gpu.flops
     step_bytes = chats * each + (weights or 0) // tp
     operations = sum(layer.operations() * layer.held(tokens) for layer in one_gpu.layers)

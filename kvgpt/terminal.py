@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def _chat(
         raise UserError("a chat has one answer a turn: drop --num-samples")
     encode = chat_encoder(tokenizer)
     context = min(options.context or CHAT_CONTEXT, model.config.context)
-    options = GenerateOptions(**vars(options) | {"context": context})
+    options = replace(options, context=context)
     generator = Generator(model, tokenizer, options, 1, context)
     system = [{"role": "system", "content": options.system}] if options.system else []
     messages, turns, report = list(system), [], None

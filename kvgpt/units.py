@@ -11,7 +11,8 @@ def parse_bytes(size: str | int) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?", str(size).strip().lower())
     if not match or float(match[1]) == 0:
         raise UserError(f"{size!r} is not a size: write it like 60GB, 24MB or 8GiB")
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** PREFIXES.index(match[2] or ""))
+    unit: int = (1024 if match[3] else 1000) ** PREFIXES.index(match[2] or "")
+    return round(float(match[1]) * unit)
 
 
 def format_bytes(count: float, binary: bool = False) -> str:

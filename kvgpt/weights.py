@@ -1,10 +1,11 @@
 """Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -52,11 +53,18 @@ def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT
     return model.eval()
 
 
-def read_tensors(path: Any) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing or damaged ({error}): restore it from a copy") from None
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # the library would make the file private to its owner
+    save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
+    path.chmod(usual)
 
 
 def random_model(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> GPT:

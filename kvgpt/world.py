@@ -56,7 +56,7 @@ class World:
 
     def accumulating(self, module: Any, more_to_come: bool) -> AbstractContextManager[Any]:
         """Gradients are exchanged once a step, after the last micro-batch."""
-        return module.no_sync() if more_to_come and self.size > 1 else nullcontext()  # type: ignore[no-any-return]
+        return module.no_sync() if more_to_come and self.size > 1 else nullcontext()
 
     def mean(self, x: Tensor) -> float:
         if self.size > 1:

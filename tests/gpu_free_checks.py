@@ -47,6 +47,22 @@ def compiled_blocks_match(shape, int8, paged):
     assert len(streams) == 1 + ("full_layers" in shape)  # layers of one kind share their code
 
 
+@torch.inference_mode()
+def inductor_never_copies_the_cache(paged):
+    """The GPU's whole route but for the graph, with Inductor's CPU code in place of its Triton."""
+    model, tokens = tiny(n_layer=1), random_tokens(2, 20)
+    pool, whole = Pool(model, 100, 16, int8=True), model.new_cache(2, 800)
+    compiled, pos = compile_blocks(model, use_decode_kernel), torch.tensor([[15], [14]])
+    for length in (256, 512):  # the second makes the length symbolic
+        cache = pool.view(torch.arange(100).view(2, 50), length) if paged else whole.view(length)
+        model(tokens[:, :15], None, cache)
+        step, launch, seen = (tokens[:, :1], pos, cache), kernels._stream, []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kernels, "_stream", lambda *x: seen.append(x[0].data_ptr()) or launch(*x))  # noqa: B023
+            torch.testing.assert_close(compiled(*step), model(*step), atol=5e-3, rtol=0)
+        assert seen == [buffer.data_ptr() for buffer in cache.layers[0].buffers[:2]]
+
+
 def interpret():
     kernel_matches_float64("cpu", [torch.float32, torch.float16])
     kernels.PROGRAMS = 8  # so that a stretch has several tiles
@@ -58,10 +74,12 @@ def interpret():
     with pytest.MonkeyPatch.context() as patch:
         biased_scores(patch)
         compiled_blocks_match({}, False, False)
+    for paged in (False, True):
+        inductor_never_copies_the_cache(paged)
 
 
 def build():
-    """Compile what the launcher really asks for, with the specialisations that Triton would make."""
+    """Compile what the launcher really asks for, specialised as Triton would."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend

@@ -20,12 +20,18 @@ from kvgpt.size import size
 from kvgpt.tokenizer import Tokenizer
 
 BYTES, PER_TOKEN = Tokenizer(), 256
-requests = st.fixed_dictionaries({
-    "prompt": st.builds(str.__add__, st.sampled_from(["", "a common beginning, ", "abcd"]), st.text("ab", max_size=9)),
-    "max_new_tokens": st.integers(0, 18),
-    "temperature": st.sampled_from([0.0, 1.0]),
-    "num_samples": st.integers(1, 2),
-})  # fmt: skip
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            str.__add__,
+            st.sampled_from(["", "a common beginning, ", "abcd"]),
+            st.text("ab", max_size=9),
+        ),
+        "max_new_tokens": st.integers(0, 18),
+        "temperature": st.sampled_from([0.0, 1.0]),
+        "num_samples": st.integers(1, 2),
+    }
+)
 
 
 def served(model, rows, tokens, **more):
@@ -236,7 +242,8 @@ def test_results_are_written_as_they_finish_and_a_run_resumes(kvgpt, run):
 
 def test_a_rush_fits_more_with_fewer_heads_and_with_paging(kvgpt, monkeypatch):
     monkeypatch.setattr(
-        "kvgpt.serving.rush.SMALL", tiny(n_head=8, n_embd=64, n_layer=1, context=1024).config
+        "kvgpt.serving.rush.SMALL",
+        tiny(n_head=8, n_kv_head=8, n_embd=64, n_layer=1, context=1024).config,
     )
     rows = kvgpt.json("rush", "--chats", 9, "--device", "cpu")["rows"]
     assert [row["peak_concurrency"] for row in rows[::2]] == [2, 8, 9]

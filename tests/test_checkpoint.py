@@ -39,12 +39,12 @@ def test_the_latest_and_the_best_are_kept_and_no_others():
     assert len(list(folder.glob("*.safetensors"))) == 3
 
 
-@pytest.mark.parametrize("failing", ["save_file", "write_json"])
+@pytest.mark.parametrize("failing", ["write_tensors", "write_json"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch, failing):
     checkpoint.save(Path("run"), tiny(), Tokenizer(), 1, 2.0)
 
     def full(*args):
-        if failing == "save_file":
+        if failing == "write_tensors":
             args[1].write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 

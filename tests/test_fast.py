@@ -88,7 +88,7 @@ def test_the_linear_kernel_for_any_shape(rows, outputs, inputs, dtype, biased):
 @torch.inference_mode()
 def test_the_attention_kernel_for_any_shape_and_mask(B, KV, G, S, D, per_head):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(B, KV, n, 8 * D) for n in (G, S, S))
+    q, k, v = (torch.randn(B, KV, n, 8 * d) for n, d in [(G, D), (S, D), (S, 1 + S % 4)])
     mask = torch.arange(S) < torch.randint(1, S + 1, (B, 1, 1, 1))
     if per_head:
         mask = torch.randn(B, KV, G, S).masked_fill(~mask | (torch.arange(S) % 3 == 1), -torch.inf)
@@ -97,6 +97,7 @@ def test_the_attention_kernel_for_any_shape_and_mask(B, KV, G, S, D, per_head):
     bias = mask if per_head else torch.where(mask, 0, -torch.inf)
     expected = (q.double() @ k.double().mT / (8 * D) ** 0.5 + bias).softmax(-1) @ v.double()
     torch.testing.assert_close(replay().double(), expected, atol=1e-4, rtol=0)
+    assert replay.pytorch_calls == 1  # the mask's
 
 
 @pytest.mark.parametrize(
@@ -183,19 +184,14 @@ def test_training_works_with_no_compiler(text, capsys):
     assert "compiled training is not used" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("scale", "reason"),
-    [(lambda pos, calls: int(pos.max()), "into Python"), (lambda pos, calls: pos.tolist()[0][0], "into Python")],
-)  # fmt: skip
-def test_an_edit_that_cannot_be_recorded_runs_plainly_and_says_why(
-    monkeypatch, capsys, scale, reason
-):
+@pytest.mark.parametrize("scale", [lambda pos: int(pos.max()), lambda pos: pos.tolist()[0][0]])
+def test_an_edit_that_cannot_be_recorded_runs_plainly_and_says_why(monkeypatch, capsys, scale):
     forward = model_py.Block.forward
     monkeypatch.setattr(
-        model_py.Block, "forward", lambda s, x, pos, *a: forward(s, x * scale(pos + 1, 0), pos, *a)
+        model_py.Block, "forward", lambda s, x, pos, *a: forward(s, x * scale(pos + 1), pos, *a)
     )
     assert ids(tiny(), compile=True) == ids(tiny(), compile=False)
-    assert reason in capsys.readouterr().err
+    assert "into Python" in capsys.readouterr().err
 
 
 def test_a_fast_path_that_disagrees_is_dropped(monkeypatch, capsys):

@@ -83,29 +83,87 @@ def test_every_published_config():
 @pytest.mark.parametrize(
     ("raw", "per_token"),
     [
-        ({"model_type": "RefinedWeb", "n_layer": 60, "n_head": 128, "n_head_kv": 8, "hidden_size": 8192}, 122_880),
-        ({"model_type": "falcon", "num_hidden_layers": 60, "num_attention_heads": 128, "num_kv_heads": 8,
-          "hidden_size": 8192, "multi_query": True, "new_decoder_architecture": True}, 122_880),
-        ({"model_type": "mpt", "n_layers": 32, "n_heads": 32, "d_model": 4096,
-          "attn_config": {"attn_type": "multihead_attention", "sliding_window_size": -1}}, 524_288),
-        ({"model_type": "mpt", "n_layers": 32, "n_heads": 32, "d_model": 4096,
-          "attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 4}}, 65_536),
-        ({"model_type": "dbrx", "n_layers": 40, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}, 163_840),
-        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 34, "hidden_size": 2560}}, 139_264),
+        (
+            {
+                "model_type": "RefinedWeb",
+                "n_layer": 60,
+                "n_head": 128,
+                "n_head_kv": 8,
+                "hidden_size": 8192,
+            },
+            122_880,
+        ),
+        (
+            {
+                "model_type": "falcon",
+                "num_hidden_layers": 60,
+                "num_attention_heads": 128,
+                "num_kv_heads": 8,
+                "hidden_size": 8192,
+                "multi_query": True,
+                "new_decoder_architecture": True,
+            },
+            122_880,
+        ),
+        (
+            {
+                "model_type": "mpt",
+                "n_layers": 32,
+                "n_heads": 32,
+                "d_model": 4096,
+                "attn_config": {"attn_type": "multihead_attention", "sliding_window_size": -1},
+            },
+            524_288,
+        ),
+        (
+            {
+                "model_type": "mpt",
+                "n_layers": 32,
+                "n_heads": 32,
+                "d_model": 4096,
+                "attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 4},
+            },
+            65_536,
+        ),
+        (
+            {
+                "model_type": "dbrx",
+                "n_layers": 40,
+                "n_heads": 48,
+                "d_model": 6144,
+                "attn_config": {"kv_n_heads": 8},
+            },
+            163_840,
+        ),
+        (
+            {"model_type": "gemma3", "text_config": {"num_hidden_layers": 34, "hidden_size": 2560}},
+            139_264,
+        ),
         (USUAL | {"num_key_value_heads": 2, "sliding_window": None}, 2048),
     ],
-)  # fmt: skip
+)
 def test_other_spellings(raw, per_token):
     assert of(raw)["bytes_per_token"] == per_token
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{"sliding_window": 128}, {"num_key_value_heads": [1, 2, 1, 2]}, {"kv_share_factor": 2},
-     {"layer_types": ["novel"] * 4}, {"layer_types": ["full_attention"]}, {"mamba_d_state": 16},
-     {"num_hidden_layers": 10**9}, {"num_hidden_layers": True}, {"hidden_size": "512"}, {"n_layer": 5},
-     {"num_key_value_heads": 3}, {"attention_head_type": "multiquery"}, {"model_type": "deepseek_v32"}],
-)  # fmt: skip
+    [
+        {"sliding_window": 128},
+        {"num_key_value_heads": [1, 2, 1, 2]},
+        {"kv_share_factor": 2},
+        {"layer_types": ["novel"] * 4},
+        {"layer_types": ["full_attention"]},
+        {"mamba_d_state": 16},
+        {"num_hidden_layers": 10**9},
+        {"num_hidden_layers": True},
+        {"hidden_size": "512"},
+        {"n_layer": 5},
+        {"num_key_value_heads": 3},
+        {"attention_head_type": "multiquery"},
+        {"model_type": "deepseek_v32"},
+    ],
+)
 def test_what_is_not_understood_is_refused(changes):
     with pytest.raises(UserError, match="cannot size"):
         of(USUAL | changes)
@@ -154,5 +212,6 @@ def test_the_command_explains_compares_and_plots(kvgpt):
 
 
 def test_it_never_imports_torch(run):
-    code = f"from kvgpt import cli; import sys; cli.run(['size', {str(run)!r}]); print('torch' in sys.modules)"
+    code = f"from kvgpt import cli; cli.run(['size', {str(run)!r}])"
+    code += "; import sys; print('torch' in sys.modules)"
     assert process("-c", code).stdout.split()[-1] == "False"

@@ -121,9 +121,13 @@ def test_resuming_a_finished_run_changes_nothing(text):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({}, "already holds a run"), ({"resume": True, "n_kv_head": 1}, "n_kv_head was 2"),
-     ({"resume": True, "seed": 5}, "seed was 0"), ({"resume": True, "max_tokens": 9000}, "not what this run")],
-)  # fmt: skip
+    [
+        ({}, "already holds a run"),
+        ({"resume": True, "n_kv_head": 1}, "n_kv_head was 2"),
+        ({"resume": True, "seed": 5}, "seed was 0"),
+        ({"resume": True, "max_tokens": 9000}, "not what this run"),
+    ],
+)
 def test_a_saved_run_is_never_overwritten(text, changes, words):
     train(quick_options(text, "a"))
     before = weights("a")
@@ -192,7 +196,9 @@ def test_muon_keeps_directions_and_evens_strengths(shape):
     x = torch.randn(shape, generator=torch.manual_seed(0))
     u, _, vh = torch.linalg.svd(x, full_matrices=False)
     strengths = u.mT @ orthogonalize(x) @ vh.mT
-    torch.testing.assert_close(strengths, torch.eye(16).expand_as(strengths), atol=0.35, rtol=0)
+    torch.testing.assert_close(strengths, torch.eye(16).expand_as(strengths), atol=0.02, rtol=0)
+    one_direction = (x[:, :, :1] * x[:, :1]).bfloat16()  # the worst case for rounding
+    assert torch.linalg.svdvals(orthogonalize(one_direction).float()).max() < 1.1
 
 
 @pytest.mark.parametrize(("warmup", "decay"), [(10, 1.0), (0, 0.0), (None, 0.5), (99, 0.5)])

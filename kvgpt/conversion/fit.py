@@ -71,13 +71,16 @@ class Problem:
         weight = weight / weight.sum()
         self.mean = (weight * x).sum(0) * centred  # (KV, D)
         x, self.rotary = (x - self.mean) * weight.sqrt(), rotary
-        x, grad = (_pairs(y, -1).permute(2, 1, 0)[..., None] if rotary else y.transpose(0, 1)[None] for y in (x, grad))  # noqa: E501 # fmt: skip
+        x, grad = (
+            _pairs(y, -1).permute(2, 1, 0)[..., None] if rotary else y.transpose(0, 1)[None]
+            for y in (x, grad)
+        )
         values, vectors = torch.linalg.eigh(grad.mT @ grad.conj())  # (problems, KV, d, d)
         values = values.clamp(min=0) + DAMPING * values.mean() + 1e-30
         self.root = vectors * values.sqrt()[..., None, :] @ vectors.mH
         weighted = (self.root @ x.mT).flatten(1, 2)
         self.size = x.shape[-1]
-        self.covariance = weighted @ weighted.mH  # (problems, KV * d, KV * d)
+        self.covariance: Tensor = weighted @ weighted.mH  # (problems, KV * d, KV * d)
 
     def _of(self, group: tuple[int, ...]) -> Tensor:
         at = [head * self.size + i for head in group for i in range(self.size)]

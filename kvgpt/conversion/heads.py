@@ -1,5 +1,6 @@
 """Take a layer's attention weights apart by head, and put them together with fewer KV heads."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,18 +34,23 @@ class Heads:
     def weights(self) -> dict[str, Tensor]:
         qkv = torch.cat([x.flatten(0, -2) for x in (self.q, self.k, self.v)])
         out = self.out.flatten(0, -2).T
-        return {"qkv.weight": qkv[:, :-1], "qkv.bias": qkv[:, -1], "out.weight": out, "out.bias": self.out_bias}  # noqa: E501 # fmt: skip
+        return {
+            "qkv.weight": qkv[:, :-1],
+            "qkv.bias": qkv[:, -1],
+            "out.weight": out,
+            "out.bias": self.out_bias,
+        }
 
 
 def pooled(heads: Heads, n_kv_head: int, method: str, generator: torch.Generator) -> Heads:
     """The GQA paper's three ways. Groups are neighbours, and queries and outputs are untouched."""
 
     def pool(x: Tensor) -> Tensor:
-        groups = x.unflatten(0, (n_kv_head, -1))
+        groups: Tensor = x.unflatten(0, (n_kv_head, -1))
         if method == "random":  # as a new layer would start, with no bias
             fresh = torch.randn(groups[:, 0].shape, generator=generator).to(x)
             fresh[..., -1] = 0
-            return fresh / (3 * x.shape[-1]) ** 0.5
+            return fresh / math.sqrt(3 * x.shape[-1])
         return groups.mean(1) if method == "mean" else groups[:, 0]
 
     return replace(heads, k=pool(heads.k), v=pool(heads.v))

@@ -67,7 +67,11 @@ def paper(options: PaperOptions) -> dict[str, Any]:
             losses[0].append(notebook.once(f"converting to {label}", how, work))
             for budget, found in zip(BUDGETS[1:], losses[1:], strict=True):
                 more = {"init": str(out), "budget": budget, "muon_lr": None, "adam_lr": None}
-                found.append(notebook.train(f"{label} for {budget:.1%}", seed=1000 + seed, **more)["val_loss"])  # noqa: E501 # fmt: skip
+                found.append(
+                    notebook.train(f"{label} for {budget:.1%}", seed=1000 + seed, **more)[
+                        "val_loss"
+                    ]
+                )
         rows.append({"kind": kind, "method": method, "losses": [spread(x) for x in losses]})
     baselines = {kind: spread([run["val_loss"] for run in runs]) for kind, runs in scratch.items()}
     result = {"budgets": BUDGETS, "from_scratch": baselines, "rows": rows}

@@ -64,7 +64,7 @@ def _solve_output(attn: Any, x: Tensor, target: Tensor, weight: Tensor, *where: 
     a, b = (inputs * weight).flatten(0, 1), ((target - result) * weight).flatten(0, 1)
     gram = (a.T @ a).double()
     gram += torch.diag(RIDGE * gram.diagonal() + 1e-6 * gram.diagonal().mean() + 1e-30)
-    change = torch.linalg.solve(gram, (a.T @ b).double()).float()
+    change: Tensor = torch.linalg.solve(gram, (a.T @ b).double()).float()
     attn.out.weight += change[: attn.out.in_features].T
     if attn.out.bias is not None:
         attn.out.bias += change[-1]

@@ -11,8 +11,30 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 
 from kvgpt.fast.simd import (
-    BF16, F16, F32, I8, Vec, call, lane, larger, load, load_one, load_two, prefetch, rint, smaller, splat, sqrt,
-    store, store_one, store_word, sums, swap_pairs, two_to, with_lane, word,
+    BF16,
+    F16,
+    F32,
+    I8,
+    Vec,
+    call,
+    lane,
+    larger,
+    load,
+    load_one,
+    load_two,
+    prefetch,
+    rint,
+    smaller,
+    splat,
+    sqrt,
+    store,
+    store_one,
+    store_word,
+    sums,
+    swap_pairs,
+    two_to,
+    with_lane,
+    word,
 )  # fmt: skip
 
 COPY, ADD, SUB, MUL, DIV, MAX, MIN, ABS, ROUND, SILU, GELU = range(11)  # number by number
@@ -111,7 +133,9 @@ def exp(x: Vec) -> Vec:
     n = rint(x * splat(1.4426950408889634))
     r = x - n * splat(0.693359375) + n * splat(2.12194440e-4)  # ln 2, in two parts
     y = splat(1 / 24) + r * (splat(1 / 120) + r * splat(1 / 720))
-    return two_to(n) * (splat(1.0) + r * (splat(1.0) + r * (splat(0.5) + r * (splat(1 / 6) + r * y))))  # noqa: E501 # fmt: skip
+    return two_to(n) * (
+        splat(1.0) + r * (splat(1.0) + r * (splat(0.5) + r * (splat(1 / 6) + r * y)))
+    )
 
 
 @inline
@@ -132,7 +156,7 @@ def apply(op: int, x: Vec, y: Vec) -> Vec:
         return larger(x, splat(0.0) - x)
     if op == ROUND:
         return rint(x)
-    if op == SILU or op == GELU:  # both are x * sigmoid(something)
+    if SILU <= op <= GELU:  # both are x * sigmoid(something)
         z = x if op == SILU else splat(1.5957691216) * (x + splat(0.044715) * x * x * x)
         return x / (splat(1.0) + exp(splat(0.0) - z))
     return x
@@ -169,7 +193,7 @@ def by_rows(instruction: int) -> None:
                 if op == PUT:  # out[rows[a, b], c, slots[a, b]] = x[a, b, c]
                     rows, slots = operand(instruction, 3), operand(instruction, 4)
                     to = row(out, word(row(rows, a, b, c)), c, word(row(slots, a, b, c)))
-                if op == RMS_NORM or op == LAYER_NORM:
+                if RMS_NORM <= op <= LAYER_NORM:
                     normalize(instruction, op == LAYER_NORM, to, left, n)
                 elif op == ROW_MAX:
                     top = splat(-INF)
@@ -378,7 +402,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
         tiles -= 1
     start, end = TILE * (tiles * split // splits), TILE * (tiles * (split + 1) // splits)
-    n = end - start
+    n, DV = end - start, operand(instruction, 0).s2 // (16 * ((G + 3) // 4)) - 16  # values' width
     scores = listed + 12 * (n + AHEAD)
     locate(instruction, 3, b, h, start, end, listed)
     score(operand(instruction, 3).kind, listed, n, row(q, b, h, 0), G, D, scores)
@@ -397,12 +421,12 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
             store(at + i, F32, y)
         weight = weight + swap_pairs(weight)
         for query in range(4):
-            to = part + 4 * (g + query) * (16 + D)
+            to = part + 4 * (g + query) * (16 + DV)
             store(to, F32, splat(lane(top, 2 * query)))
             store(to + 32, F32, splat(lane(weight, 2 * query)))
-            for i in range(0, D, 8):
+            for i in range(0, DV, 8):
                 store(to + 64 + 4 * i, F32, splat(0.0))
-    mix(value_kind, listed, n, scores, G, D, part + 64)
+    mix(value_kind, listed, n, scores, G, DV, part + 64)
 
 
 @compiled()

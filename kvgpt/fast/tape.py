@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvgpt.fast import cpu_kernels as kernels
@@ -33,6 +34,7 @@ POINTWISE = {
     aten.div.Tensor: kernels.DIV, aten.abs.default: kernels.ABS, aten.round.default: kernels.ROUND,
     aten.silu.default: kernels.SILU,
 }  # fmt: skip
+PEEKS = "the step reads a tensor's value into Python"
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
 THREADED_FROM = 200_000  # multiplications
 
@@ -52,6 +54,15 @@ class Packed(NamedTuple):
 
 class _SharedResultChangedError(Exception):
     pass
+
+
+class _NoPeeking(TorchFunctionMode):
+    """These read a tensor without passing the recorder."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            raise NotImplementedError(PEEKS)
+        return func(*args, **kwargs or {})
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -91,7 +102,7 @@ def _simple(*tensors: Any) -> bool:
 
 class Recorder(TorchDispatchMode):
     def __init__(self, share: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Instruction | Callable[[], object]] = []
         self.share = share  # compute a repeated result (each layer's mask) only once
         self.results: dict[Any, Any] = {}
@@ -112,7 +123,7 @@ class Recorder(TorchDispatchMode):
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
-            raise NotImplementedError("the step reads a tensor's value into Python")
+            raise NotImplementedError(PEEKS)
         if func._schema.is_mutable:
             return self.mutate(func, args, kwargs)
         return self.once(func, args, kwargs)
@@ -273,9 +284,9 @@ class Recorder(TorchDispatchMode):
         elif func is aten.rms_norm.default and len(args[1]) == 1 and len(args) == 4:
             self.rowwise(kernels.RMS_NORM, out, x, 1 if args[2] is None else args[2], 0, args[3])
         elif func is aten.layer_norm.default and len(args[1]) == 1:
-            weight, bias, eps = (*args[2:], *(None, None, 1e-5)[len(args) - 2 :])[:3]
+            weight, bias, eps = [*args[2:], *[None, None, 1e-5][len(args) - 2 :]][:3]
             weight, bias = 1 if weight is None else weight, 0 if bias is None else bias
-            self.rowwise(kernels.LAYER_NORM, out, x, weight, bias, eps)
+            self.rowwise(kernels.LAYER_NORM, out, x, weight, bias, eps or 0)
         elif func is aten.bmm.default and x.numel() * out.shape[2] < 2**21:
             self.emit(
                 kernels.BMM, (*x.shape, out.shape[2]), out, x, args[1], splits=x.numel() >= 512
@@ -309,8 +320,10 @@ class Recorder(TorchDispatchMode):
         if mask is None or any(rest) or not _simple(q, k, v) or not q.ndim == k.ndim == 4:
             return None
         (B, KV, G, D), S = q.shape, k.shape[2]
-        if D % 8 or not k.shape == v.shape == (B, KV, S, D) or mask.shape[-1] != S:
+        DV = v.shape[-1]
+        if D % 8 or DV % 8 or (k.shape, v.shape) != ((B, KV, S, D), (B, KV, S, DV)):
             return None
+        mask = mask.expand(*mask.shape[:-1], S)
         self.build([q, mask])
         keys, values = self.packed(k), self.packed(v)
         if keys.data.stride(-1) != 1 or values.data.stride(-1) != 1:
@@ -320,8 +333,8 @@ class Recorder(TorchDispatchMode):
         start, threads = len(self.steps), _threads()
         scale = D**-0.5 if scale is None else scale
         scaled = self.rowwise(kernels.MUL, torch.empty(q.shape), q, scale)
-        splits = threads if B * KV < 8 * threads else 1  # with few heads, threads share each
-        parts = torch.empty(B, KV, splits, 4 * fours * (16 + D))
+        splits = threads if 8 * threads > B * KV else 1  # with few heads, threads share each
+        parts = torch.empty(B, KV, splits, 4 * fours * (16 + DV))
         size = (1 + fours) * bias.shape[-1] + 4 * kernels.AHEAD
         scratch = self.scratch.setdefault(size, torch.empty(threads, size))
         streams = [
@@ -330,9 +343,9 @@ class Recorder(TorchDispatchMode):
         ]  # fmt: skip
         sizes = B * KV, G, S, D
         self.emit(kernels.ATTEND, sizes, parts, scaled, bias, *streams, scratch, splits=splits)
-        self.emit(kernels.MERGE, sizes, parts, splits=splits)
-        merged = parts[:, :, 0].unflatten(-1, (-1, 16 + D))[:, :, :G, 16:]
-        out = self.rowwise(kernels.COPY, torch.empty(q.shape, dtype=q.dtype), merged)
+        self.emit(kernels.MERGE, (B * KV, G, S, DV), parts, splits=splits)
+        merged = parts[:, :, 0].unflatten(-1, (-1, 16 + DV))[:, :, :G, 16:]
+        out = self.rowwise(kernels.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)
         return out
 
@@ -342,8 +355,9 @@ def _interleaved_bias(mask: Tensor) -> Tensor:
     bias = torch.atleast_2d(additive(mask))
     bias = bias.expand(*bias.shape[:-2], 4, -1) if bias.shape[-2] == 1 else bias
     bias = F.pad(bias, (0, -bias.shape[-1] % kernels.TILE, 0, -bias.shape[-2] % 4), value=-math.inf)
-    pairs = bias.contiguous().view(torch.int64)  # so that two numbers move as one
-    return pairs.unflatten(-2, (-1, 4)).mT.flatten(-2).view(torch.float32)
+    pairs: Tensor = bias.contiguous().view(torch.int64)  # so that two numbers move as one
+    pairs = pairs.unflatten(-2, (-1, 4)).mT.flatten(-2)
+    return pairs.view(torch.float32)
 
 
 def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
@@ -361,7 +375,7 @@ def record(step: Callable[[], Tensor], share: bool = True) -> Callable[[], Tenso
     torch.set_num_threads(threads)  # both libraries may share one OpenMP pool
     recorder = Recorder(share)
     try:
-        with recorder:
+        with recorder, _NoPeeking():
             out = step()
     except _SharedResultChangedError:
         return record(step, share=False)

@@ -58,7 +58,9 @@ def speed_up(loss: Loss, batch: Tensor, force: bool | None, flops: float) -> tup
         value, gradients = _gradients(loss, batch)
     try:
         fast = copy.copy(loss)
-        fast._modules = {"model": compile_blocks(loss.model, use_causal_kernel if masks.causal else None)}  # noqa: E501 # fmt: skip
+        fast._modules = {
+            "model": compile_blocks(loss.model, use_causal_kernel if masks.causal else None)
+        }
         fast.fused = compile_function(loss.score)
         fast_value, fast_gradients = _gradients(fast, batch)
         agree = (fast_value - value).abs() <= 0.05 * value

@@ -37,7 +37,7 @@ def _load(  # type: ignore[no-untyped-def]
 def attend_stretch(  # type: ignore[no-untyped-def]
     parts, q, mask, mask_strides,
     k, k_scales, k_table, k_strides, v, v_scales, v_table, v_strides, scale, KV, S,
-    G: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    G: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, ONE_MASK: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     head, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -51,7 +51,7 @@ def attend_stretch(  # type: ignore[no-untyped-def]
     out = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     for tile in range(TILES):
         s = (stretch * TILES + tile) * BLOCK_S + tl.arange(0, BLOCK_S)
-        if mask_strides[2] == 0:  # the usual case: one mask for the whole group
+        if ONE_MASK:  # the usual case: one mask for the whole group
             row = mask + b * mask_strides[0] + h * mask_strides[1]
             shared = tl.load(row + s, s < S, -float("inf"))
             bias, wanted = (
@@ -97,7 +97,10 @@ def _stream(data: Tensor, scales: Tensor | None, table: Tensor | None) -> tuple[
     return data, scales, table, (*strides(data), *strides(scales), *strides(table))
 
 
-@torch.library.custom_op("kvgpt::decode_attention", mutates_args=())
+# Any strides will do. Without that tag, Inductor may copy the cache to give it other ones.
+@torch.library.custom_op(
+    "kvgpt::decode_attention", mutates_args=(), tags=[torch.Tag.flexible_layout]
+)
 def _launch(
     q: Tensor, bias: Tensor,
     k: Tensor, k_scales: Tensor | None, k_table: Tensor | None,
@@ -116,10 +119,12 @@ def _launch(
     attend_stretch[B * KV, stretches, triton.cdiv(G, block_g)](
         parts, q.contiguous(), bias, bias.stride()[:3],
         *_stream(k, k_scales, k_table), *_stream(v, v_scales, v_table), scale, KV, S,
-        G, D, DV, block_g, block_d, block_s, per_stretch,
+        G, D, DV, G == 1 or bias.stride(2) == 0, block_g, block_d, block_s, per_stretch,
     )  # fmt: skip
     out = q.new_empty(B, KV, G, DV)
-    join_stretches[(B * KV * G,)](out, parts, stretches, DV, block_d, triton.next_power_of_2(stretches))  # noqa: E501 # fmt: skip
+    join_stretches[(B * KV * G,)](
+        out, parts, stretches, DV, block_d, triton.next_power_of_2(stretches)
+    )
     return out
 
 

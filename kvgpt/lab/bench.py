@@ -2,12 +2,14 @@
 
 import gc
 import random
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kvgpt.anatomy import measure
 from kvgpt.console import note, table
 from kvgpt.device import (
     choose_device,
@@ -16,6 +18,7 @@ from kvgpt.device import (
     device_name,
     dtype_name,
     peak_memory,
+    require_memory,
     reset_peak_memory,
 )
 from kvgpt.errors import UserError
@@ -45,7 +48,8 @@ def bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of a few ways to read far more than the chip's caches hold."""
     data = torch.ones(2**18 if device.type == "cuda" else 2**16, 2048, device=device)
     best = 0.0
-    for read in [data.sum, lambda: data @ data[0], lambda: data.amax(1)] * 5:
+    ways: list[Callable[[], object]] = [data.sum, lambda: data @ data[0], lambda: data.amax(1)]
+    for read in ways * 5:
         start = clock(device)
         read()
         best = max(best, data.nbytes / (clock(device) - start))
@@ -54,6 +58,10 @@ def bandwidth(device: torch.device) -> float:
 
 def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any) -> dict[str, Any]:
     """One prompt of `context` tokens is read, copied to every row, and continued."""
+    needed = measure(model, rows, context + new_tokens, settings.get("int8_cache", False))
+    require_memory(
+        max(needed, 100 * context), model.embed.weight.device, "the cache", "ask for less"
+    )
     prompt = "".join(random.Random(0).choices("abcdefghij ", k=context))
     report = generate(
         model, Tokenizer(), prompt, max_new_tokens=new_tokens + 1, num_samples=rows,
@@ -120,7 +128,19 @@ def bench(options: BenchOptions) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> str:
-    header = ["", "KV", "rows", "context", "prefill/s", "decode/s", "cache", "peak", "read/step", "of limit", "path"]  # noqa: E501 # fmt: skip
+    header = [
+        "",
+        "KV",
+        "rows",
+        "context",
+        "prefill/s",
+        "decode/s",
+        "cache",
+        "peak",
+        "read/step",
+        "of limit",
+        "path",
+    ]
     rows = [
         [r["kind"], r["kv_heads"], r["rows"], f"{r['context']:,}"]
         + [f"{r[f'{phase}_tokens_per_second']:,.0f}" for phase in ("prefill", "decode")]

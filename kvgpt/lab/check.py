@@ -93,7 +93,7 @@ def cached_whole(model: GPT, tokens: Tensor) -> None:
 
 
 def cached_chunks(model: GPT, tokens: Tensor) -> None:
-    """A wrong position offset: count from `pos` and `key_pos`, never from 0 or a tensor's length."""
+    """A wrong position offset: count from `pos` and `key_pos`, not from 0 or a tensor's length."""
     for sizes in ([5, 1, 10, 8], [1] * LENGTH):
         logits = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH), sizes)
         same(logits, model(tokens).detach(), f"uncached logits and those of chunks of {sizes[:4]}")
@@ -219,7 +219,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
                     place = (own or frames)[-1]
                     problem = f"{type(error).__name__}: {error}"
                     cause = f"{Path(place.filename).name} line {place.lineno}: {place.line}"
-                results.append({"variant": label, "check": test.__name__, "problem": problem, "cause": cause})  # noqa: E501 # fmt: skip
+                results.append(
+                    {"variant": label, "check": test.__name__, "problem": problem, "cause": cause}
+                )
     return {"ok": not any(result["problem"] for result in results), "results": results}
 
 

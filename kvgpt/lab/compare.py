@@ -17,7 +17,7 @@ from kvgpt.lab.bench import rates
 from kvgpt.lab.notebook import Notebook, difference, spread
 from kvgpt.lab.recall import CHANCE, recall
 from kvgpt.load import load
-from kvgpt.model import VARIANTS, GPTConfig
+from kvgpt.model import GPT, VARIANTS, GPTConfig
 from kvgpt.options import CompareOptions, TrainOptions, parse_settings
 from kvgpt.plan import fresh_config
 from kvgpt.plots import figure
@@ -43,6 +43,11 @@ def _val_loss_in_8_bits(run: str, base: TrainOptions) -> float:
     model, tokenizer = load(Path(run) / "latest", base.device, "float32")
     text = prepare(base, tokenizer).split()[1]
     return evaluate(model, tokenizer, text, model.config.context, base.val_tokens, True).loss
+
+
+def _best_rates(model: GPT, context: int, int8: bool, fast: bool) -> dict[str, Any]:
+    runs = [rates(model, context, ROWS, 200, int8_cache=int8, compile=fast) for _ in range(3)]
+    return {key: max(run[key] for run in runs) for key in runs[0]}
 
 
 def compare(options: CompareOptions) -> dict[str, Any]:
@@ -77,7 +82,9 @@ def compare(options: CompareOptions) -> dict[str, Any]:
             label = f"{name}, seed {seed}"
             run = notebook.train(label, architecture=shape, seed=seed)
             rescore = partial(_val_loss_in_8_bits, run["out"], base)
-            losses.append(notebook.once(f"scoring {label}", run["out"], rescore) if int8 else run["val_loss"])  # noqa: E501 # fmt: skip
+            losses.append(
+                notebook.once(f"scoring {label}", run["out"], rescore) if int8 else run["val_loss"]
+            )
             task = partial(recall, config, options.recall_steps, seed, int8, device)
             key = [asdict(config), options.recall_steps, seed, int8]
             recalls.append(notebook.once(f"recall of {label}", key, task))
@@ -91,12 +98,9 @@ def compare(options: CompareOptions) -> dict[str, Any]:
         row["cache_bytes_per_token"] = measure(model, 1, 1, int8)
         row["chats_per_gb"] = 10**9 // measure(model, 1, LONG, int8)
         for length, context in (("short", SHORT), ("long", LONG)):
-            timing = partial(rates, model, context, ROWS, 200, int8_cache=int8, compile=options.compile is not False)  # noqa: E501 # fmt: skip
-            row[length] = notebook.once(
-                f"timing {name} at {context:,} tokens",
-                [asdict(config), int8, context],
-                lambda timing=timing: max((timing() for _ in range(3)), key=lambda r: r["decode_tokens_per_second"]),  # type: ignore[misc]  # noqa: E501
-            )  # fmt: skip
+            timing = partial(_best_rates, model, context, int8, options.compile is not False)
+            key = [asdict(config), int8, context]
+            row[length] = notebook.once(f"timing {name} at {context:,} tokens", key, timing)
         for key_name in ("val_loss", "recall"):
             row[f"{key_name}_difference"] = difference(row[key_name], (rows or [row])[0][key_name])  # type: ignore[arg-type]
         rows.append(row)
@@ -121,7 +125,11 @@ def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
                 )
                 axes.plot(factor * row[key]["mean"], y, "o", color=colour, markersize=8)
         loss.set(title="validation loss\n(lower is better)", xlabel="mean and range over seeds")
-        memory.set(title="long-range recall\n(higher is better)", xlabel="% right; dotted: chance", xlim=(0, 105))  # noqa: E501 # fmt: skip
+        memory.set(
+            title="long-range recall\n(higher is better)",
+            xlabel="% right; dotted: chance",
+            xlim=(0, 105),
+        )
         memory.axvline(100 * CHANCE, color="gray", linestyle=":")
         for axes, values in (
             (chats, [row["chats_per_gb"] for row in rows]),
@@ -148,7 +156,16 @@ def show(result: dict[str, Any]) -> str:
     def both(row: dict[str, Any], phase: str) -> str:
         return " / ".join(f"{row[n][f'{phase}_tokens_per_second']:,.0f}" for n in ("short", "long"))
 
-    header = ["", "validation loss", "recall", "parameters", "cache/token", "chats/GB", "prefill/s", "decode/s"]  # noqa: E501 # fmt: skip
+    header = [
+        "",
+        "validation loss",
+        "recall",
+        "parameters",
+        "cache/token",
+        "chats/GB",
+        "prefill/s",
+        "decode/s",
+    ]
     rows = [
         [r["name"], against_first(r, "val_loss", ".3f"), against_first(r, "recall", ".0%")]
         + [f"{r[key]:,}" for key in ("parameters", "cache_bytes_per_token", "chats_per_gb")]

@@ -15,11 +15,12 @@ class Beams:
     ended: list[tuple[float, list[int]]] = field(default_factory=list)  # by score per token
 
     def step(self, logits: Tensor) -> list[tuple[int, int]]:
-        """From one row of logits a beam, the (parent, token) of each next beam. None: it is over."""
+        """From a row of logits for each beam, each next beam's (parent, token). Empty: over."""
         totals = logits.log_softmax(-1) + logits.new_tensor([[score] for score, _ in self.live])
         # Enough candidates that `width` go on even if every end-of-text token is among them.
         best = totals.flatten().topk(min(totals.numel(), self.width * (1 + len(self.eos_ids))))
-        length, live, moves = len(self.live[0][1]) + 1, [], []
+        live: list[tuple[float, list[int]]] = []
+        length, moves = len(self.live[0][1]) + 1, []
         for rank, (score, index) in enumerate(zip(*(x.tolist() for x in best), strict=True)):
             parent, token = divmod(index, logits.shape[1])
             tokens = [*self.live[parent][1], token]

@@ -35,13 +35,9 @@ class PagedLayer(LayerCache):
 class Pool:
     def __init__(self, model: GPT, blocks: int, block_size: int, int8: bool = False) -> None:
         self.block_size = block_size
-        self.memory = KVCache([
-            LayerCache([
-                torch.zeros(1, x.shape[1], blocks * block_size, x.shape[3], dtype=x.dtype, device=x.device)
-                for x in layer.buffers
-            ])
-            for layer in model.new_cache(1, 1, int8=int8).layers
-        ])  # fmt: skip
+        slots, layers = blocks * block_size, model.new_cache(1, 1, int8=int8).layers
+        buffers = ([x.repeat(1, 1, slots, 1) for x in layer.buffers] for layer in layers)
+        self.memory = KVCache([LayerCache(layer) for layer in buffers])
 
     def view(self, tables: Tensor, length: int) -> KVCache:
         """The first `length` positions of the rows whose block tables are `tables` (B, blocks)."""

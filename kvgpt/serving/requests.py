@@ -53,7 +53,7 @@ def read_requests(path: Path, defaults: Decoding) -> list[Request]:
 def read_results(path: Path, requests: list[Request]) -> list[dict[str, Any]]:
     """What an interrupted run finished. A last line that was cut short is removed."""
     *lines, cut = path.read_bytes().split(b"\n")
-    rows = [parse_object(line.decode(errors="replace"), path) for line in lines]
+    rows = [parse_object(line.decode("utf-8-sig", "replace"), path) for line in lines]
     prompts = {index: request.prompt for index, request in enumerate(requests)}
     ours = all(
         "token_ids" in r and prompts.get(r.get("index", -1)) == r.get("prompt") for r in rows

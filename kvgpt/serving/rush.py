@@ -51,7 +51,10 @@ def rush(options: RushOptions) -> dict[str, Any]:
     for kv_heads in (shape.n_head, shape.n_head // 4, 1):
         model = random_model(replace(shape, n_kv_head=kv_heads), device, dtype)
         for reserve in (True, False):
-            row = {"kind": head_kind(shape.n_head, kv_heads), "memory": "reserved" if reserve else "paged"}  # noqa: E501 # fmt: skip
+            row = {
+                "kind": head_kind(shape.n_head, kv_heads),
+                "memory": "reserved" if reserve else "paged",
+            }
             note(f"running {row['kind']}, {row['memory']}")
             result = batch(
                 model, Tokenizer(), requests, cache_memory=str(memory), reserve=reserve,
@@ -59,12 +62,15 @@ def rush(options: RushOptions) -> dict[str, Any]:
             )  # fmt: skip
             del result["completions"]
             rows.append(result | row | {"wait": result["seconds_to_first_token"]["median"]})
-    title = f"{options.chats} chats arrive at once for {format_bytes(memory)} of cache ({device_name(device)})"  # noqa: E501 # fmt: skip
+    title = f"{options.chats} chats arrive at once for {format_bytes(memory)} of cache"
+    title += f" ({device_name(device)})"
     with figure(Path(options.plot), len(PANELS), title, width=3.8, height=3.6) as panels:
         for axes, (key, label) in zip(panels, PANELS.items(), strict=True):
             for side, (name, colour) in enumerate([("reserved", "#b0b7c0"), ("paged", "C0")]):
                 values = [row[key] for row in rows[side::2]]
-                bars = axes.bar([i + 0.4 * side - 0.2 for i in range(3)], values, 0.38, color=colour, label=name)  # noqa: E501 # fmt: skip
+                bars = axes.bar(
+                    [i + 0.4 * side - 0.2 for i in range(3)], values, 0.38, color=colour, label=name
+                )
                 axes.bar_label(bars, fmt="{:.1f}" if key == "wait" else "{:,.0f}", fontsize=9)
             axes.set(title=label, xticks=range(3), xticklabels=[row["kind"] for row in rows[::2]])
         panels[0].legend()

@@ -8,8 +8,8 @@ import heapq
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
+from kvgpt.prefix import common_prefix
 from kvgpt.serving.blocks import BlockManager, Sequence
 
 
@@ -86,7 +86,7 @@ class Scheduler:
         blocks, job = self.blocks, self.waiting[0]
         first, *others = job.sequences
         known = [] if self.reserve else blocks.known_prefix(first)
-        common = [len(commonprefix([first.tokens[:-1], s.tokens])) // blocks.size for s in others]
+        common = [common_prefix(first.tokens[:-1], s.tokens) // blocks.size for s in others]
         length = max(len(first.tokens), self.reserve)
         needed = len(job.sequences) * blocks.blocks_for(length) - sum(common)
         needed -= sum(blocks.holders[block] > 0 for block in known)

@@ -78,12 +78,20 @@ def summary(r: dict[str, Any]) -> str:
     def times(key: str) -> str:
         return f"{1000 * r[key]['median']:,.0f} ms median, {1000 * r[key]['p99']:,.0f} ms at p99"
 
-    return facts([
-        ("pool", f"{format_bytes(r['cache_bytes_allocated'])} in {r['blocks']:,} blocks"),
-        ("throughput", f"{r['tokens']:,} tokens in {r['seconds']:.1f} s: {r['tokens_per_second']:,.0f}/s"),
-        ("first token", times("seconds_to_first_token")),
-        ("between tokens", times("seconds_between_tokens")),
-        ("at once", f"{r['peak_concurrency']} at most; {r['preemptions']} pauses"),
-        ("memory in use", f"{r['wasted_share']:.1%} wasted; sharing saved {r['saved_by_sharing']:.1%}"),
-        ("path", f"{r['path']}, {r['warmup_seconds']:.1f} s of warm-up"),
-    ])  # fmt: skip
+    return facts(
+        [
+            ("pool", f"{format_bytes(r['cache_bytes_allocated'])} in {r['blocks']:,} blocks"),
+            (
+                "throughput",
+                f"{r['tokens']:,} tokens in {r['seconds']:.1f} s: {r['tokens_per_second']:,.0f}/s",
+            ),
+            ("first token", times("seconds_to_first_token")),
+            ("between tokens", times("seconds_between_tokens")),
+            ("at once", f"{r['peak_concurrency']} at most; {r['preemptions']} pauses"),
+            (
+                "memory in use",
+                f"{r['wasted_share']:.1%} wasted; sharing saved {r['saved_by_sharing']:.1%}",
+            ),
+            ("path", f"{r['path']}, {r['warmup_seconds']:.1f} s of warm-up"),
+        ]
+    )

@@ -51,7 +51,9 @@ def read_layout(raw: dict[str, Any], table: dict[str, Any] | None = None) -> Lay
     classes = str(outer.get("architectures"))
     generates = any(word in classes for word in ("CausalLM", "LMHead", "Generation", "Chat"))
     generates |= "architectures" not in outer and "num_key_value_heads" in raw
-    if ("bert" in family and family != "modernbert-decoder") or raw.get("use_bidirectional_attention") is True:  # noqa: E501 # fmt: skip
+    if ("bert" in family and family != "modernbert-decoder") or raw.get(
+        "use_bidirectional_attention"
+    ) is True:
         raise UserError("it is an encoder, which reads its input at once and keeps no KV cache")
     if family in table and not known:
         raise UserError(
@@ -175,7 +177,9 @@ def _overrides(f: Fields, index: int, kind: str) -> dict[str, Any]:
     if (table := f.get("per_layer_config")) is not None:
         if not isinstance(table, dict) or not all(isinstance(x, dict) for x in table.values()):
             raise UserError("its per_layer_config is not a table of layers")
-        own = next((x for key, x in table.items() if key.lstrip("0") == str(index).lstrip("0")), {})
+        own: dict[str, Any] = next(
+            (x for key, x in table.items() if key.lstrip("0") == str(index).lstrip("0")), {}
+        )
         if odd := set(own) - {"head_dim", "num_key_value_heads", "num_attention_heads"}:
             raise UserError(f"its layers differ in {min(odd):.60}, which kvgpt does not model")
         return dict(own)

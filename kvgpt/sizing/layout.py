@@ -85,7 +85,11 @@ class Layout:
         terms = []
         for layer, count in Counter(self.layers).items():
             for (heads, width), copies in Counter(layer.streams).items():
-                size = f"({width} wide x {number} + {scale} for the scale) bytes" if scale else f"{width} wide x {number} bytes"  # noqa: E501 # fmt: skip
+                size = (
+                    f"({width} wide x {number} + {scale} for the scale) bytes"
+                    if scale
+                    else f"{width} wide x {number} bytes"
+                )
                 kept = f" (the last {layer.window:,} tokens)" if layer.window else ""
                 what = "latent" if layer.latent else "KV heads"
                 terms.append(f"{copies} x {count} layers{kept} x {heads} {what} x {size}")

@@ -19,7 +19,9 @@ def count(f: Fields, layers: list[Layer], matrices: int) -> int:
             value, rank = f.need("v_head_dim"), f.number("q_lora_rank")
             queries = layer.q_heads * (plain + rotary)
             total += rank * (width + queries) if rank else width * queries
-            total += width * stored + layer.q_heads * ((stored - rotary) * (plain + value) + value * width)  # noqa: E501 # fmt: skip
+            total += width * stored + layer.q_heads * (
+                (stored - rotary) * (plain + value) + value * width
+            )
         else:
             total += width * (stored + layer.q_heads * sum(size for _, size in layer.streams))
     total += (n_layer - len(layers)) * 6 * width**2  # about what a recurrent layer has
@@ -27,7 +29,9 @@ def count(f: Fields, layers: list[Layer], matrices: int) -> int:
     experts = f.number("experts", least=0) or 0
     sparse = max(0, n_layer - (f.number("first_k_dense_replace", least=0) or 0)) if experts else 0
     experts += f.number("n_shared_experts", least=0) or 0
-    hidden = (n_layer - sparse) * dense + sparse * experts * (f.number("moe_intermediate_size") or dense)  # noqa: E501 # fmt: skip
+    hidden = (n_layer - sparse) * dense + sparse * experts * (
+        f.number("moe_intermediate_size") or dense
+    )
     return total + matrices * width * hidden
 
 

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from kvgpt.console import facts, table
+from kvgpt.console import facts, printable, table
+from kvgpt.options import SizeOptions
+from kvgpt.size import answer, find_layout, number_bytes
 from kvgpt.sizing.layout import Layout
 from kvgpt.units import format_bytes
 
@@ -46,7 +48,9 @@ def describe(a: dict[str, Any]) -> str:
                              f"{a['chats']:,} can have {longest} tokens each"))  # fmt: skip
     reads = f"{a['chats']:,} caches{' and the weights' if a['weight_bytes'] else ''}"
     least = f", at least {1000 * a['min_step_seconds']:,.1f} ms" if a["min_step_seconds"] else ""
-    rows.append(("decode step", f"reads {reads}: {format_bytes(a['bytes_per_step_per_gpu'])}{each}{least}"))  # noqa: E501 # fmt: skip
+    rows.append(
+        ("decode step", f"reads {reads}: {format_bytes(a['bytes_per_step_per_gpu'])}{each}{least}")
+    )
     ratio = a["gpu_operations_per_byte"]
     busy = f"; the GPU needs {ratio:,.0f} to stay busy" if ratio else ""
     rows.append(("intensity", f"{a['operations_per_byte']:,.3g} operations per cache byte{busy}"))
@@ -68,3 +72,23 @@ def plot(path: Path, layouts: dict[str, Layout], tokens: int, stored: tuple[int,
             )
         axes.set(xlabel="tokens of context", ylabel="GB")
         axes.legend()
+
+
+def run_size(options: SizeOptions, echo: bool) -> dict[str, Any]:
+    layouts = {name: find_layout(name or None, options) for name in options.models or [""]}
+    answers: list[dict[str, Any]] = [answer(x, options) | {"model": n} for n, x in layouts.items()]
+    tokens, first, several = [a["tokens"] for a in answers], answers[0], len(answers) > 1
+    if echo and several:
+        notes = [f"{a['model']}: {line}" for a in answers for line in a["notes"]]
+        print(printable("\n".join([side_by_side(list(layouts), answers, tokens), *notes])))
+    elif echo:
+        print(printable(describe(first)))
+    if options.plot:
+        if not several and first["alternatives"]:
+            own = layouts.popitem()[1]
+            for other in first["alternatives"]:
+                heads = other["kv_heads"]
+                name = f"{other['kind']}, {heads} KV"
+                layouts[name] = own if heads == first["kv_heads"] else own.with_kv_heads(heads)
+        plot(Path(options.plot), layouts, max(tokens), number_bytes(options))
+    return {"models": answers} if several else first

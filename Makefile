@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Which torch a new environment gets, such as TORCH=torch==2.13.0.
+TORCH ?= torch>=2.11
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint gpu
+
+demo: $(VENV)/.installed
+	$(BIN)/python train.py configs/gqa.toml --steps 1000
+	$(BIN)/python generate.py --prompt "def " --max-new-tokens 500 --ignore-eos
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing, so that it runs with no network. TEXT=tinyshakespeare.txt adds that target.
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu:
+	$(GPU_PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(GPU_PYTHON) -m pytest -q tests/test_cuda.py
+	$(GPU_PYTHON) -m benchmarks.gpu $(TEXT)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@ $(VENV)/.installed
