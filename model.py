@@ -268,7 +268,8 @@ class GroupedAttention(Attention):
         q, k = rope(self.q_norm(q)), rope(self.k_norm(k))
         (k, v), key_pos = self.remember(cache, pos, k, v)  # T tokens in, all S out
         y = attend(q, k, v, self.visible(pos, key_pos))  # (B, H, T, D)
-        return self.out(y.transpose(1, 2).flatten(2))
+        y = self.out(y.transpose(1, 2).flatten(2))  # mix the heads: (B, T, C)
+        return y
 
 
 class LatentAttention(Attention):
@@ -302,8 +303,8 @@ class LatentAttention(Attention):
         c = torch.cat([self.latent_norm(c[..., :L]), rope(c[..., L:])], dim=-1)
         (c,), key_pos = self.remember(cache, pos, c)
         y = attend(q, c, c, self.visible(pos, key_pos), scale=(D + D // 2) ** -0.5)
-        y = torch.einsum("bhtl,hld->bthd", y[..., :L], self.to_value)
-        return self.out(y.flatten(2))
+        y = self.out(torch.einsum("bhtl,hld->bthd", y[..., :L], self.to_value).flatten(2))
+        return y
 
 
 # Add your own class here: `--attention NAME` trains it and `kvgpt check` tests it.
@@ -333,10 +334,13 @@ class MLP(nn.Module):
         x = self.up(x)
         if self.kind == "swiglu":  # Llama
             gate, x = x.chunk(2, dim=-1)
-            return self.out(F.silu(gate) * x)
-        if self.kind == "gelu":  # GPT-2
-            return self.out(F.gelu(x, approximate="tanh"))
-        return self.out(x * F.relu(x))  # squared ReLU
+            x = F.silu(gate) * x
+        elif self.kind == "gelu":  # GPT-2
+            x = F.gelu(x, approximate="tanh")
+        else:  # squared ReLU
+            x = x * F.relu(x)
+        x = self.out(x)
+        return x
 
 
 class Block(nn.Module):
@@ -348,7 +352,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x), pos, rope, cache))
-        return x + self.drop(self.mlp(self.mlp_norm(x)))
+        x = x + self.drop(self.mlp(self.mlp_norm(x)))
+        return x
 
 
 class GPT(nn.Module):
@@ -384,12 +389,13 @@ class GPT(nn.Module):
             pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
         if cache is not None:
             pos = pos.expand_as(tokens)
-        x = self.embed(tokens)  # (B, T, C)
+        x: Tensor = self.embed(tokens)  # (B, T, C)
         x = self.drop(x if self.pos_embed is None else x + self.pos_embed(pos))
         rope = Rotary(self.config, pos)
         for layer, block in enumerate(self.blocks):
             x = block(x, pos, rope, None if cache is None else cache.layers[layer])
-        return self.norm(x)
+        x = self.norm(x)
+        return x
 
     def logits(self, features: Tensor) -> Tensor:
         """Apart from `features`, so that prefill can score its last token alone."""

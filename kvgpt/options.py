@@ -355,7 +355,7 @@ class BenchOptions(Shape, Hardware):
         default_factory=lambda: [128, 1024, 4096]
     )
     batches: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [1, 8])
-    new_tokens: Count = 64
+    new_tokens: Count = 200
     int8_cache: bool = False
     plot: Plot = "runs/bench.png"
 

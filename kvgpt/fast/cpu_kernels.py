@@ -47,6 +47,7 @@ TILE = 16  # keys; a stretch is a whole number of tiles
 AHEAD = 32  # keys that are prefetched before they are needed
 INF = float("inf")
 
+Job = tuple[int, int, int, int, int, int]  # the last arguments of `score` and `mix`
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -239,7 +240,9 @@ def dot_8_by_1(w: int, stride: int, kind: int, x: int, n: int, ahead: int) -> Ve
 
 
 @inline
-def dot_2_by_4(w: int, stride: int, kind: int, x: int, rows: int, n: int, ahead: int) -> Vec:
+def dot_2_by_4(
+    w: int, stride: int, kind: int, x: int, rows: int, n: int, ahead: int, fourth: bool
+) -> Vec:
     """Two rows of w times four of x (the last repeats if `rows` < 4): each load is used more."""
     a = b = c = d = e = f = g = h = splat(0.0)
     size = size_of(kind)
@@ -249,8 +252,9 @@ def dot_2_by_4(w: int, stride: int, kind: int, x: int, rows: int, n: int, ahead:
         u, v = load(w + i * size, kind), load(w + stride + i * size, kind)
         p, q = load(x + 4 * i, F32), load(x1 + 4 * i, F32)
         r, s = load(x2 + 4 * i, F32), load(x3 + 4 * i, F32)
-        a, b, c, d = a + u * p, b + v * p, c + u * q, d + v * q
-        e, f, g, h = e + u * r, f + v * r, g + u * s, h + v * s
+        a, b, c, d, e, f = a + u * p, b + v * p, c + u * q, d + v * q, e + u * r, f + v * r
+        if fourth:
+            g, h = g + u * s, h + v * s
     return sums((a, b, c, d, e, f, g, h))
 
 
@@ -270,7 +274,7 @@ def linear_as(kind: int, instruction: int, thread: int, threads: int) -> None:
                 continue
             for pair in range(0, 8, 2):
                 at = w + pair * stride
-                y = dot_2_by_4(at, stride, kind, x + 4 * m * K, rows, K, at + 8 * stride)
+                y = dot_2_by_4(at, stride, kind, x + 4 * m * K, rows, K, at + 8 * stride, True)
                 for i in range(2 * rows):
                     store_one(to + 4 * ((i >> 1) * N + pair + (i & 1)), F32, splat(lane(y, i)))
 
@@ -312,12 +316,14 @@ def locate(instruction: int, first: int, b: int, h: int, start: int, end: int, t
 
 
 @inline
-def score_as(kind: int, listed: int, n: int, q: int, G: int, D: int, scores: int) -> None:
+def score(
+    kind: int, fourth: bool, listed: int, n: int, q: int, G: int, D: int, scores: int
+) -> None:
     for i in range(0, n, 2):
         key, ahead = word(listed + 8 * i), word(listed + 8 * (i + AHEAD))
-        for g in range(0, G, 4):
+        for g in range(0, G if fourth else 1, 4):
             y = dot_2_by_4(
-                key, word(listed + 8 * i + 8) - key, kind, q + 4 * g * D, G - g, D, ahead
+                key, word(listed + 8 * i + 8) - key, kind, q + 4 * g * D, G - g, D, ahead, fourth
             )
             if kind == I8:
                 y = y * load_two(listed + 8 * (n + AHEAD) + 4 * i, F32)
@@ -325,14 +331,16 @@ def score_as(kind: int, listed: int, n: int, q: int, G: int, D: int, scores: int
 
 
 @inline
-def mix_as(kind: int, listed: int, n: int, scores: int, G: int, D: int, out: int) -> None:
+def mix(
+    kind: int, fourth: bool, listed: int, n: int, out: int, G: int, D: int, scores: int
+) -> None:
     """For each query, out += its weights times the values."""
     size, pitch = size_of(kind), 4 * (16 + D)
     for tile in range(0, n, TILE):
         if kind == I8:  # short rows: once each is enough
             for t in range(TILE):
                 prefetch(word(listed + 8 * (tile + t + AHEAD)))
-        for first in range(0, G, 4):
+        for first in range(0, G if fourth else 1, 4):
             weights = scores + 4 * first * n
             for i in range(0, D, 16):
                 j, to = min(i + 8, D - 8), out + first * pitch  # j repeats i if D ends there
@@ -349,35 +357,39 @@ def mix_as(kind: int, listed: int, n: int, scores: int, G: int, D: int, out: int
                         p, q = load_one(at, F32), load_one(at + 8, F32)
                         r, s = load_one(at + 16, F32), load_one(at + 24, F32)
                         a, b, c, d = a + p * u, b + p * v, c + q * u, d + q * v
-                        e, f, g, h = e + r * u, f + r * v, g + s * u, h + s * v
+                        e, f = e + r * u, f + r * v
+                        if fourth:
+                            g, h = g + s * u, h + s * v
                 for low, high in ((a, b), (c, d), (e, f), (g, h)):
                     store(to + 4 * i, F32, low)
                     store(to + 4 * j, F32, high)
                     to += pitch
 
 
-@compiled()
-def score(kind: int, listed: int, n: int, q: int, G: int, D: int, scores: int) -> None:
-    if kind == BF16:
-        score_as(BF16, listed, n, q, G, D, scores)
-    elif kind == I8:
-        score_as(I8, listed, n, q, G, D, scores)
-    elif kind == F16:
-        score_as(F16, listed, n, q, G, D, scores)
+@inline
+def sweep_as(kind: int, fourth: bool, values: bool, job: Job) -> None:
+    if values:
+        mix(kind, fourth, *job)
     else:
-        score_as(F32, listed, n, q, G, D, scores)
+        score(kind, fourth, *job)
 
 
 @compiled()
-def mix(kind: int, listed: int, n: int, scores: int, G: int, D: int, out: int) -> None:
-    if kind == BF16:
-        mix_as(BF16, listed, n, scores, G, D, out)
+def sweep(kind: int, values: bool, job: Job) -> None:
+    """Constants give each case its own tight loop. Groups of up to three skip the fourth query."""
+    few = job[3] <= 3
+    if kind == BF16 and few:
+        sweep_as(BF16, False, values, job)
+    elif kind == BF16:
+        sweep_as(BF16, True, values, job)
+    elif kind == I8 and few:
+        sweep_as(I8, False, values, job)
     elif kind == I8:
-        mix_as(I8, listed, n, scores, G, D, out)
+        sweep_as(I8, True, values, job)
     elif kind == F16:
-        mix_as(F16, listed, n, scores, G, D, out)
+        sweep_as(F16, True, values, job)
     else:
-        mix_as(F32, listed, n, scores, G, D, out)
+        sweep_as(F32, True, values, job)
 
 
 @compiled()
@@ -405,7 +417,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     n, DV = end - start, operand(instruction, 0).s2 // (16 * ((G + 3) // 4)) - 16  # values' width
     scores = listed + 12 * (n + AHEAD)
     locate(instruction, 3, b, h, start, end, listed)
-    score(operand(instruction, 3).kind, listed, n, row(q, b, h, 0), G, D, scores)
+    sweep(operand(instruction, 3).kind, False, (listed, n, row(q, b, h, 0), G, D, scores))
     locate(instruction, 6, b, h, start, end, listed)
     for g in range(0, G, 4):
         at, bias = scores + 4 * g * n, row(mask, b, h, g // 4) + 16 * start
@@ -426,7 +438,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
             store(to + 32, F32, splat(lane(weight, 2 * query)))
             for i in range(0, DV, 8):
                 store(to + 64 + 4 * i, F32, splat(0.0))
-    mix(value_kind, listed, n, scores, G, DV, part + 64)
+    sweep(value_kind, True, (listed, n, part + 64, G, DV, scores))
 
 
 @compiled()

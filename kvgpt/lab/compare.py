@@ -139,7 +139,10 @@ def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
                 axes.barh(range(len(rows)), values, color=colours), fmt="{:,.0f}", padding=3
             )
             axes.set(xlim=(0, 1.35 * max(*values, 1)), xticks=[])
-        chats.set(title=f"chats per GB\nat {LONG:,} tokens")
+        counts = [max(1, row["chats_per_gb"]) for row in rows]
+        chats.set(title=f"chats per GB\nat {LONG:,} tokens", xlabel="log scale", xscale="log")
+        chats.set(xlim=(min(counts) / 3, max(counts) * 9), xticks=[])
+        chats.minorticks_off()
         speed.set(title=f"decode tokens/s\n{ROWS} rows of {LONG:,} tokens")
         loss.set(yticks=range(len(rows)), yticklabels=names)
         loss.invert_yaxis()
