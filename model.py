@@ -268,8 +268,8 @@ class GroupedAttention(Attention):
         q, k = rope(self.q_norm(q)), rope(self.k_norm(k))
         (k, v), key_pos = self.remember(cache, pos, k, v)  # T tokens in, all S out
         y = attend(q, k, v, self.visible(pos, key_pos))  # (B, H, T, D)
-        y = self.out(y.transpose(1, 2).flatten(2))  # mix the heads: (B, T, C)
-        return y
+        out: Tensor = self.out(y.transpose(1, 2).flatten(2))  # mix the heads: (B, T, C)
+        return out
 
 
 class LatentAttention(Attention):
@@ -303,8 +303,9 @@ class LatentAttention(Attention):
         c = torch.cat([self.latent_norm(c[..., :L]), rope(c[..., L:])], dim=-1)
         (c,), key_pos = self.remember(cache, pos, c)
         y = attend(q, c, c, self.visible(pos, key_pos), scale=(D + D // 2) ** -0.5)
-        y = self.out(torch.einsum("bhtl,hld->bthd", y[..., :L], self.to_value).flatten(2))
-        return y
+        y = torch.einsum("bhtl,hld->bthd", y[..., :L], self.to_value)
+        out: Tensor = self.out(y.flatten(2))
+        return out
 
 
 # Add your own class here: `--attention NAME` trains it and `kvgpt check` tests it.
@@ -339,8 +340,8 @@ class MLP(nn.Module):
             x = F.gelu(x, approximate="tanh")
         else:  # squared ReLU
             x = x * F.relu(x)
-        x = self.out(x)
-        return x
+        out: Tensor = self.out(x)
+        return out
 
 
 class Block(nn.Module):
@@ -352,8 +353,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
         x = x + self.drop(self.attn(self.attn_norm(x), pos, rope, cache))
-        x = x + self.drop(self.mlp(self.mlp_norm(x)))
-        return x
+        out: Tensor = x + self.drop(self.mlp(self.mlp_norm(x)))
+        return out
 
 
 class GPT(nn.Module):
@@ -389,13 +390,13 @@ class GPT(nn.Module):
             pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
         if cache is not None:
             pos = pos.expand_as(tokens)
-        x: Tensor = self.embed(tokens)  # (B, T, C)
+        x = self.embed(tokens)  # (B, T, C)
         x = self.drop(x if self.pos_embed is None else x + self.pos_embed(pos))
         rope = Rotary(self.config, pos)
         for layer, block in enumerate(self.blocks):
             x = block(x, pos, rope, None if cache is None else cache.layers[layer])
-        x = self.norm(x)
-        return x
+        out: Tensor = self.norm(x)
+        return out
 
     def logits(self, features: Tensor) -> Tensor:
         """Apart from `features`, so that prefill can score its last token alone."""

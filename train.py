@@ -16,7 +16,6 @@ if __name__ == "__main__":  # first, so that --help need not wait for torch
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,16 @@ from kvgpt.loss import Loss
 from kvgpt.metrics import Metrics, flops_per_token, summary, utilisation
 from kvgpt.optim import Optimizer, schedule
 from kvgpt.options import TrainOptions
-from kvgpt.plan import Plan, check_data, choose_folder, load_teacher, make_plan, new_model
+from kvgpt.plan import (
+    Plan,
+    check_data,
+    choose_folder,
+    count_steps,
+    load_teacher,
+    make_plan,
+    new_model,
+    training_dtype,
+)
 from kvgpt.weights import count_parameters
 from kvgpt.world import World
 
@@ -54,13 +62,13 @@ def train(options: TrainOptions) -> dict[str, Any]:
 
 def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
     options, context, device = plan.options, plan.context, world.device
-    dtype = choose_dtype(options.dtype, device)  # of the products; the weights stay in fp32
+    dtype = training_dtype(plan, device)  # the weights themselves stay in fp32
 
     # Data. Every process cuts the same batch, and takes its own rows of it.
     corpus = prepare(options, plan.tokenizer)
     train_text, val_text = corpus.split()
     check_data(plan, train_text, val_text, corpus.checksum)
-    rows = options.batch_size // world.size
+    steps, rows = count_steps(plan, train_text), options.batch_size // world.size
     micro_batch = min(rows, options.micro_batch or rows)
 
     def get_batch(step: int) -> Tensor:
@@ -74,14 +82,14 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
     step = first_step = plan.saved.latest.step if plan.saved else 0
     step_tokens, flops = options.batch_size * context, flops_per_token(model, context)
     note(
-        f"{count_parameters(model):,} parameters, {attention_kind(model)}; {options.steps:,} steps "
+        f"{count_parameters(model):,} parameters, {attention_kind(model)}; {steps:,} steps "
         f"of {step_tokens:,} tokens from {len(train_text):,}; {device_name(device)}"
     )
     loss_of, path = speed_up(
         Loss(model, dtype, load_teacher(plan, device)),
         get_batch(0)[:micro_batch].to(device),
         options.compile,
-        flops * step_tokens * options.steps,
+        flops * step_tokens * steps,
     )
     parallel_loss_of = world.parallel(loss_of)
 
@@ -93,7 +101,7 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
                 loss = parallel_loss_of(part) * (len(part) / rows)
                 optimizer.backward(loss)
             total += loss.detach()
-        optimizer.step(schedule(step, options.steps, options.warmup, options.decay))
+        optimizer.step(schedule(step, steps, options.warmup, options.decay))
         return total
 
     def require_finite(loss: float) -> float:
@@ -108,6 +116,7 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         score = evaluate(model, plan.tokenizer, val_text, context, options.val_tokens)
         metrics.add(step=step, val_loss=require_finite(score.loss))
         rate = (step - first_step) * step_tokens / seconds
+        cache_dtype = choose_dtype(options.dtype, device)  # what generate.py would use
         result = {
             "val_loss": score.loss,
             "val_bits_per_byte": score.bits_per_byte,
@@ -115,14 +124,20 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
             "tokens_per_second": rate,
             "mfu": utilisation(flops * rate / world.size, device),
             "parameters": count_parameters(model),
-            "cache_bytes_per_token": measure(model, 1, 1, dtype=dtype),
+            "cache_bytes_per_token": measure(model, 1, 1, dtype=cache_dtype),
+            "cache_dtype": dtype_name(cache_dtype),
             "peak_memory_bytes": peak_memory(device),
             "dtype": dtype_name(dtype),
             "path": path,
             "step": step,
         }
-        record = {"options": asdict(options), "context": context, "tokens": step * step_tokens}
-        record |= {"checksum": corpus.checksum, "result": result}
+        record = {
+            "options": options.shareable() | {"steps": steps},
+            "context": context,
+            "tokens": step * step_tokens,
+            "checksum": corpus.checksum,
+            "result": result,
+        }
         checkpoint.save(folder, model, plan.tokenizer, step, score.loss, optimizer.state, record)
         return result
 
@@ -132,15 +147,15 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
     seconds, signal = 0.0, 0
     with (
         world.deferring_signals(),
-        progress("training", options.steps, step) as advance,
+        progress("training", steps, step) as advance,
         ThreadPoolExecutor(1) as loader,
     ):
         upcoming, start, logged = loader.submit(get_batch, step), clock(device), step
-        while step < options.steps and not signal:
+        while step < steps and not signal:
             batch, upcoming = upcoming.result(), loader.submit(get_batch, step + 1)
             loss = train_step(batch.to(device, non_blocking=True))
             step, signal = step + 1, world.told_to_stop()
-            saving = signal or step == options.steps or step % options.save_every == 0
+            saving = signal or step == steps or step % options.save_every == 0
             if saving or step % LOG_EVERY == 0 or step == first_step + 1:
                 value = require_finite(world.mean(loss))
                 seconds += clock(device) - start

@@ -181,8 +181,11 @@ def save(
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[None]:
     """Hold `folder` for one run. The system frees the lock however the process ends."""
+    ours = {".lock"}
+    if (folder / ".lock").exists() or resume:  # what a run leaves before its first save
+        ours |= {TOKENIZER, "metrics.jsonl"}
+    new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    ours = {".lock", TOKENIZER, "metrics.jsonl"}  # what a run leaves before its first save
     try:
         lock = FileLock(folder / ".lock", timeout=0).acquire()
     except Timeout:
@@ -201,4 +204,8 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
                 raise UserError(
                     f"{folder} is not empty and has no {MANIFEST}: choose another --out"
                 )
-        yield
+        try:
+            yield
+        finally:
+            if new and [path.name for path in folder.iterdir()] == [".lock"]:  # it never started
+                shutil.rmtree(folder, ignore_errors=True)

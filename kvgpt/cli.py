@@ -1,6 +1,8 @@
 """The `kvgpt` command. Each command imports what it needs only once its flags are parsed."""
 
+import gc
 import importlib
+import io
 import json
 import os
 import sys
@@ -192,4 +194,9 @@ def run(args: list[str]) -> int:
 
 def script(*command: str) -> NoReturn:
     """The entry point of `kvgpt`, train.py and generate.py."""
-    sys.exit(run([*command, *sys.argv[1:]]))
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+    code = run([*command, *sys.argv[1:]])
+    gc.freeze()  # collecting torch's objects at exit takes a noticeable moment, for nothing
+    sys.exit(code)

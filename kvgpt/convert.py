@@ -1,6 +1,6 @@
 """Give a trained model fewer KV heads. The result is an ordinary GQA or MQA model."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,7 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     # Uptraining takes its budget and its learning rates from the source's record.
     record = {key: x for key, x in training_record(source).items() if key in ("options", "tokens")}
     with checkpoint.claim(out, resume=False):
-        record["converted"] = asdict(options)
+        record["converted"] = options.shareable()
         checkpoint.save(out, converted, tokenizer, val_loss=result["loss_after"], training=record)
     return result
 

@@ -78,7 +78,7 @@ def _download(url: str) -> Path:
     suffix = Path(urlparse(url).path).suffix[:16]
     path = cache_dir() / "downloads" / (hashlib.sha256(url.encode()).hexdigest()[:24] + suffix)
     if not path.exists():
-        note(f"downloading {url}")
+        note(f"downloading {Path(urlparse(url).path).name}")
         try:
             with atomic(path) as scratch, urllib.request.urlopen(url, timeout=60) as response:
                 with scratch.open("wb") as file:

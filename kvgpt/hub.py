@@ -1,6 +1,6 @@
 """From what a user typed as MODEL to a folder on this machine."""
 
-import itertools
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -19,9 +19,7 @@ SMALL_FILES = [
 
 
 def new_run_path(prefix: str = "", suffix: str = "") -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    paths = (RUNS / f"{prefix}{stamp}{f'-{n}' if n else ''}{suffix}" for n in itertools.count())
-    return next(path for path in paths if not path.exists())
+    return RUNS / f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}{suffix}"
 
 
 def newest_run() -> Path:

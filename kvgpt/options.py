@@ -5,8 +5,9 @@ Nothing here imports torch, so `--help` answers at once.
 
 import difflib
 import functools
+import re
 import tomllib
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin, get_type_hints
 
@@ -94,6 +95,11 @@ class Data(Options):
     max_tokens: Count | None = None
     """Stop reading the data after this many tokens."""
 
+    def shareable(self) -> dict[str, Any]:
+        """These settings for a checkpoint, which gets shared: a URL's query may be a secret."""
+        data = [re.sub(r"(?i)^(https?://)(?:[^/]*@)?([^?#]*).*", r"\1\2", x) for x in self.data]
+        return asdict(self) | {"data": data}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape(Options):
@@ -152,7 +158,8 @@ class TrainOptions(Shape, Data, Hardware):
     """Learn this model's predictions instead of the text's next tokens (distillation)."""
     tokenizer: str = "bytes"
     """bytes, a tiktoken encoding such as gpt2, bpe:VOCAB_SIZE, or a model to take it from."""
-    steps: Count = 1000
+    steps: Count | None = None
+    """Default: the config's, or two passes over the text, up to 1,000 steps."""
     budget: Annotated[float, Meta(gt=0, le=1000)] | None = None
     """Set the steps to this share of the tokens that --init's run trained on, such as 0.05."""
     batch_size: Count = 16
@@ -243,6 +250,8 @@ class GenerateOptions(Sampling, Source):
 class EvalOptions(Data, Source):
     """Measure a model's loss, perplexity and bits per byte on the whole of some text."""
 
+    dtype: DType | None = "float32"
+    """16 bits are faster on a GPU, and move the loss a little."""
     context: Count | None = None
     """Tokens per window. Default: the model's context, up to 1,024."""
     int8_cache: bool = False

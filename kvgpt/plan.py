@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvgpt import checkpoint
 from kvgpt.corpus import Split, choose_tokenizer
-from kvgpt.device import require_memory
+from kvgpt.device import choose_dtype, require_memory
 from kvgpt.errors import UserError
 from kvgpt.hub import MANIFEST, locate, new_run_path
 from kvgpt.load import load, run_folder
@@ -110,14 +110,14 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
     before = build(TrainOptions, saved.training["options"])
     model, tokenizer = checkpoint.read_model(folder, latest=True), checkpoint.read_tokenizer(folder)
     options = _with_rates(options, before.muon_lr or 0.0, before.adam_lr or 0.0)
+    options = replace(options, steps=options.steps or before.steps)
     if options.init and not options.data:
         options = replace(
             options, **{item.name: getattr(before, item.name) for item in fields(Data)}
         )
     if options.budget:
-        options = replace(
-            options, steps=round(before.steps * options.budget / (before.budget or 1))
-        )
+        steps = round((before.steps or 0) * options.budget / (before.budget or 1))
+        options = replace(options, steps=max(1, steps))
     now, then = ({key: getattr(o, key) for key in FIXED_ON_RESUME} for o in (options, before))
     if not options.init:
         now, then = now | asdict(fresh_config(options, tokenizer)), then | asdict(model.config)
@@ -141,6 +141,18 @@ def check_data(plan: Plan, train: Split, val: Split, checksum: int) -> None:
             "the data is not what this run was trained on. To go on with other text, start a new "
             "run with --init"
         )
+
+
+def count_steps(plan: Plan, train: Split) -> int:
+    """Many more than two passes over a small text would only teach a model to recite it."""
+    two_passes = 2 * len(train) // (plan.options.batch_size * plan.context)
+    return plan.options.steps or min(1000, max(1, two_passes))
+
+
+def training_dtype(plan: Plan, device: torch.device) -> torch.dtype:
+    """Of the products. A narrow model on a CPU would spend what 16 bits save on converting."""
+    narrow = device.type == "cpu" and plan.config.n_embd < 256
+    return choose_dtype(plan.options.dtype or ("float32" if narrow else None), device)
 
 
 def new_model(plan: Plan, rows: int, device: torch.device) -> GPT:

@@ -56,7 +56,7 @@ def test_help_never_waits_for_torch():
 )
 def test_a_mistake_exits_2_with_its_cause(kvgpt, run, args, words):
     assert words in kvgpt.refuses(*(run if arg == "RUN" else arg for arg in args.split()))
-    assert not list(Path().glob("runs/*/checkpoint.json"))
+    assert not list(Path().glob("runs/2*"))
 
 
 def test_flags_override_the_file_and_unknown_keys_are_errors():

@@ -174,6 +174,16 @@ def test_fine_tuning_starts_from_the_model_and_takes_a_budget(text, run):
         train(quick_options(text, "b", init=run, n_kv_head=1))
 
 
+def test_by_default_fine_tuning_makes_two_passes(text, run):
+    result = train(quick_options(text, "a", init=run, steps=None, batch_size=64, max_tokens=10_000))
+    assert result["step"] == 2 * 9000 // (64 * 32)
+
+
+def test_a_url_s_secrets_stay_out_of_checkpoints():
+    options = TrainOptions(data=["https://me:word@example.org/a.txt?key=1", "what?.txt"])
+    assert options.shareable()["data"] == ["https://example.org/a.txt", "what?.txt"]
+
+
 def test_a_config_s_learning_rates_do_not_reach_a_pretrained_model():
     assert TrainOptions.from_file("quick").muon_lr
     assert TrainOptions.from_file("quick", init="gpt2").muon_lr is None

@@ -6,6 +6,7 @@ cuda-graph                  recorded once, replayed by the GPU
 cuda-graph+compiled+triton  the same, with compiled blocks and our attention kernel
 """
 
+import platform
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from kvgpt.console import note
 from kvgpt.device import clock
@@ -37,7 +39,9 @@ def _kernels_marker() -> Path:
 def choose_paths(model: GPT, force: bool | None, steps: int, cache_bytes: int) -> list[str]:
     """The paths to try, best first. Unless forced, compile only if `steps` steps repay it."""
     device, layers = model.embed.weight.device.type, model.config.n_layer
-    if force is False or device not in ("cpu", "cuda"):
+    # The kernels need instructions for 16-bit numbers, which x86 has had since AVX2.
+    old = platform.machine() in ("x86_64", "AMD64") and get_cpu_capability() == "DEFAULT"
+    if force is False or device not in ("cpu", "cuda") or (device == "cpu" and old):
         return [PLAIN]
     # Rough seconds: saved on each step by fewer launches and by a better read of the cache,
     # against spent once.

@@ -106,7 +106,7 @@ def compare(options: CompareOptions) -> dict[str, Any]:
         rows.append(row)
 
     title = (
-        f"{base.steps:,} steps, {options.seeds} seeds; {device_name(device)}, {dtype_name(dtype)}"
+        f"{run['step']:,} steps, {options.seeds} seeds; {device_name(device)}, {dtype_name(dtype)}"
     )
     result = {"title": title, "rows": rows, "plot": str(notebook.folder / "compare.png")}
     _plot(rows, title, notebook.folder / "compare.png")

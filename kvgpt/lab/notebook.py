@@ -32,7 +32,9 @@ class Notebook:
             if getattr(options, item.name) != getattr(Experiment(), item.name)
         } | ({"steps": options.steps} if options.steps else {})
         base = TrainOptions.from_file(options.config, **given)
-        self.base = replace(base, plot=False, resume=True, save_every=max(100, base.steps // 4))
+        self.base = replace(
+            base, plot=False, resume=True, save_every=max(100, (base.steps or 0) // 4)
+        )
         # Results from other data, settings or code must never be mixed in.
         code = (ROOT / "model.py").read_text(encoding="utf-8")
         identity = digest([asdict(base), [stamp(source) for source in find_sources(base)], code])
