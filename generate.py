@@ -26,27 +26,40 @@ from kvgpt.device import clock, require_memory
 from kvgpt.errors import UserError
 from kvgpt.fast.stepper import Stepper, choose_paths
 from kvgpt.model import GPT, KVCache
-from kvgpt.options import GenerateOptions, build
+from kvgpt.options import Generating, build
 from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
 from kvgpt.prefix import common_prefix
 from kvgpt.report import Report
-from kvgpt.sampling import Sampler, require_finite
+from kvgpt.sampling import Sampler
 from kvgpt.tokenizer import Tokenizer
 
 Watcher = Callable[[Report, int, str], None]  # told each row's new text as it comes
+
+
+@torch.inference_mode()
+def greedy(model: GPT, prompt: list[int], count: int) -> list[int]:
+    """The whole idea. The rest of this file adds batches, sampling, speed and the report."""
+    cache = model.new_cache(batch=1, length=len(prompt) + count)
+    tokens, cached = list(prompt), 0
+    for _ in range(count):
+        new = torch.tensor([tokens[cached:]], device=model.embed.weight.device)
+        logits = model(new, cached, cache.view(len(tokens)))  # all the prompt; then one token
+        cached = len(tokens)
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
 
 
 def generate(
     model: GPT,
     tokenizer: Tokenizer,
     /,
-    prompts: str | list[str] = "",
+    prompt: str | list[str] = "",
     watch: Watcher | None = None,
     **settings: Any,
 ) -> Report:
-    """Continue each prompt. `settings` are generate.py's flags, such as temperature=0."""
-    options = build(GenerateOptions, settings)
-    texts = [prompts] if isinstance(prompts, str) else prompts or [""]
+    """Continue a prompt, or several. `settings` are generate.py's flags, such as temperature=0."""
+    options = build(Generating, settings)
+    texts = [prompt] if isinstance(prompt, str) else prompt or [""]
     encoded = [tokenizer.encode_prompt(text) for text in texts]
     length = max(map(len, encoded)) + options.max_new_tokens
     generator = Generator(model, tokenizer, options, len(texts) * options.num_samples, length)
@@ -57,7 +70,7 @@ class Generator:
     """A model, and a cache for `rows` texts of `length` tokens that lasts from run to run."""
 
     def __init__(
-        self, model: GPT, tokenizer: Tokenizer, options: GenerateOptions, rows: int, length: int
+        self, model: GPT, tokenizer: Tokenizer, options: Generating, rows: int, length: int
     ) -> None:
         self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
         self.device, config = model.embed.weight.device, model.config
@@ -70,6 +83,9 @@ class Generator:
         needed = rows * config.vocab_size * 16  # logits, and what sampling makes of them
         needed += measure(model, rows, length, int8) if options.cache else 8 * length**2
         require_memory(needed, self.device, "this request", "ask for fewer tokens or samples")
+        if self.device.type != "cpu":  # so that starting its libraries is not timed as prefill
+            with torch.inference_mode():
+                read_chunk(model, None, [0], 0)
         if not options.cache:
             if int8:
                 raise UserError("--int8-cache and --no-cache contradict each other: drop one")
@@ -120,9 +136,11 @@ class Generator:
                 logits = torch.cat([read_chunk(self.model, None, text, 0) for text in texts])
             tokens, pos = self.sample(logits, draws[i], self.options), pos + moves
             picked.append(tokens)
+            tokens = tokens.clamp(min=0)  # a failed row is reported below, once it is read
         new: list[list[int]] = torch.cat(picked, dim=1).tolist()  # the one wait for the device
         for cached, row, ids, on in zip(self.cached, rows, new, live, strict=True):
-            cached += [row.tokens[-1], *ids[:-1]] * on
+            if on:  # what was fed; the newest token is not in the cache yet
+                cached += [row.tokens[-1], *ids[:-1]]
         return new
 
     @torch.inference_mode()
@@ -137,7 +155,8 @@ class Generator:
             for index, (row, ids) in enumerate(zip(rows, new, strict=True)):
                 for token in ids:
                     if not row.finish_reason:
-                        report.decode_tokens += len(row.tokens) > row.prompt_length
+                        if len(row.tokens) > row.prompt_length:  # the first came from prefill
+                            report.decode_tokens += 1
                         text = row.add(token)
                         if watch:
                             watch(report, index, text)
@@ -152,7 +171,7 @@ class Generator:
             report.prefill_tokens += count
             report.prompt_tokens_dropped += max(0, len(prompt) - self.context)
         draws = self.tensor([[row.draw()] for row in rows])
-        tokens = self.sample(require_finite(torch.cat(first)), draws, options).tolist()
+        tokens = self.sample(torch.cat(first), draws, options).tolist()
         report.prefill_seconds = clock(self.device) - start
         deliver(tokens)
 
@@ -167,10 +186,11 @@ class Generator:
                         self.prefill(i, kept)
                     report.context_restarts += 1
             room = min(min(self.context - len(self.cached[i]), rows[i].remaining) for i in live)
-            deliver(self.decode(rows, min(ahead, room)))
+            new = self.decode(rows, min(ahead, room))
             if self.cache:
                 report.path, report.warmup_seconds = self.step.path, self.step.warmup_seconds - warm
             report.decode_seconds = clock(self.device) - start - report.warmup_seconds
+            deliver(new)
         return report
 
     def tensor(self, values: list[Any]) -> Tensor:

@@ -367,27 +367,37 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.norm = make_norm(config)
         self.head = None if config.tie_embeddings else nn.Linear(C, config.vocab_size, bias=False)
-        for name, weight in self.named_parameters():
-            if name.endswith(("out.weight", "head.weight", "bias")):
-                nn.init.zeros_(weight)  # blocks start by changing nothing, and all logits equal
-            elif name.endswith("embed.weight"):  # smaller if it makes the logits too
-                nn.init.normal_(weight, std=0.02 if config.tie_embeddings else 0.3)
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear):
+                if name.rpartition(".")[2] in ("out", "head"):
+                    nn.init.zeros_(module.weight)  # blocks start by changing nothing
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+            elif isinstance(module, nn.Embedding):  # smaller if it makes the logits too
+                nn.init.normal_(module.weight, std=0.02 if config.tie_embeddings else 0.3)
 
     def forward(
-        self, tokens: Tensor, pos: Tensor | None = None, cache: KVCache | None = None
+        self, tokens: Tensor, pos: Tensor | int | None = None, cache: KVCache | None = None
     ) -> Tensor:
         """Scores for the token after each of `tokens` (B, T): (B, T, vocab_size).
 
-        With a cache, pass only the new tokens, and their positions (B, T). Many at once is
-        called prefill, and one per row is decode. Rows need not be at the same position.
+        With a cache, pass only the new tokens, and the position at which they start:
+
+            cache = model.new_cache(batch=1, length=100)
+            logits = model(prompt, 0, cache)               # prefill: many tokens at once
+            logits = model(token, prompt.shape[1], cache)  # decode: one more
+
+        For rows of different lengths, `pos` is a tensor (B, T) of every token's position.
         """
         return self.logits(self.features(tokens, pos, cache))
 
     def features(
-        self, tokens: Tensor, pos: Tensor | None = None, cache: KVCache | None = None
+        self, tokens: Tensor, pos: Tensor | int | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        if pos is None:
-            pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        if pos is None and cache is not None:
+            raise ValueError("a cache has no cursor: say at which position the tokens start")
+        if not isinstance(pos, Tensor):
+            pos = torch.arange(tokens.shape[1], device=tokens.device)[None] + (pos or 0)
         if cache is not None:
             pos = pos.expand_as(tokens)
         x = self.embed(tokens)  # (B, T, C)

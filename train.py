@@ -15,7 +15,7 @@ if __name__ == "__main__":  # first, so that --help need not wait for torch
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,8 @@ def train(options: TrainOptions) -> dict[str, Any]:
     if options.batch_size % world.size:
         raise UserError(f"batch_size must divide evenly among the {world.size} processes")
     folder = choose_folder(options)
-    with world.joined(), checkpoint.claim(folder, options.resume) if world.lead else nullcontext():
+    with world.joined(), ExitStack() as held:
+        world.from_lead(lambda: held.enter_context(checkpoint.claim(folder, options.resume)))
         return run(world.from_lead(lambda: make_plan(options, folder)), folder, world)
 
 
@@ -92,8 +93,13 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         flops * step_tokens * steps,
     )
     parallel_loss_of = world.parallel(loss_of)
+    metrics = Metrics(folder if world.lead else None, step)
 
-    def train_step(batch: Tensor) -> Tensor:
+    def train_step(batch: Tensor, step: int) -> Tensor:
+        """Each row has T + 1 tokens: the model reads the first T, and must predict the last T.
+
+        The loss is its surprise at the true tokens (cross-entropy, in kvgpt/loss.py).
+        """
         world.seed(options.seed, step)  # so that dropout, too, is the same after a resume
         total, parts = torch.zeros((), device=device), batch.split(micro_batch)
         for part in parts:
@@ -104,7 +110,7 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         optimizer.step(schedule(step, steps, options.warmup, options.decay))
         return total
 
-    def require_finite(loss: float) -> float:
+    def require_finite(loss: float, step: int) -> float:
         if not math.isfinite(loss):
             raise UserError(
                 f"the loss is {loss} at step {step}. Nothing was saved over the last good "
@@ -112,10 +118,9 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
             )
         return loss
 
-    def evaluate_and_save() -> dict[str, Any]:
+    def evaluate_and_save(step: int, rate: float) -> dict[str, Any]:
         score = evaluate(model, plan.tokenizer, val_text, context, options.val_tokens)
-        metrics.add(step=step, val_loss=require_finite(score.loss))
-        rate = (step - first_step) * step_tokens / seconds
+        metrics.add(step=step, val_loss=require_finite(score.loss, step))
         cache_dtype = choose_dtype(options.dtype, device)  # what generate.py would use
         result = {
             "val_loss": score.loss,
@@ -142,7 +147,6 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         return result
 
     # The loop.
-    metrics = Metrics(folder if world.lead else None, step)
     result: dict[str, Any] = plan.saved.training["result"] if plan.saved else {}
     seconds, signal = 0.0, 0
     with (
@@ -153,17 +157,17 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         upcoming, start, logged = loader.submit(get_batch, step), clock(device), step
         while step < steps and not signal:
             batch, upcoming = upcoming.result(), loader.submit(get_batch, step + 1)
-            loss = train_step(batch.to(device, non_blocking=True))
+            loss = train_step(batch.to(device, non_blocking=True), step)
             step, signal = step + 1, world.told_to_stop()
             saving = signal or step == steps or step % options.save_every == 0
             if saving or step % LOG_EVERY == 0 or step == first_step + 1:
-                value = require_finite(world.mean(loss))
+                value = require_finite(world.mean(loss), step)
                 seconds += clock(device) - start
                 rate = (step - first_step) * step_tokens / seconds
                 metrics.add(step=step, train_loss=value, tokens_per_second=rate)
                 advance(step - logged, f"step {step:,}  loss {value:.3f}  {rate:,.0f} tokens/s")
                 if saving and world.lead:
-                    result = evaluate_and_save()
+                    result = evaluate_and_save(step, rate)
                 start, logged = clock(device), step
 
     if world.lead:

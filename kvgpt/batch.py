@@ -16,7 +16,7 @@ from kvgpt.fast.stepper import Stepper, choose_paths
 from kvgpt.model import GPT
 from kvgpt.options import Serving, build
 from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
-from kvgpt.sampling import Sampler, require_finite
+from kvgpt.sampling import Sampler
 from kvgpt.serving.beams import Beams
 from kvgpt.serving.blocks import BlockManager, Sequence
 from kvgpt.serving.pool import Pool
@@ -98,9 +98,8 @@ class Engine:
         def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor, tables: Tensor) -> Tensor:
             return model.forward(tokens, pos, self.pool.view(tables, filled))[:, 0]
 
-        # The plain path copies each row's cache at every step, so it is for tiny jobs only.
         steps = sum(row.remaining for _, _, row, _ in self.work.values())
-        paths = choose_paths(model, options.compile, steps, 10 * self.longest * block_bytes // size)
+        paths = choose_paths(model, options.compile, steps, 0, paged=True)
         self.step = Stepper(model, step, paths, self.longest, int8)
 
     def tables(self, sequences: list[Sequence]) -> Tensor:
@@ -182,7 +181,8 @@ class Engine:
             if jobs:
                 self.pool.copy(copies)
                 logits = self.decode([sequence for job in jobs for sequence in job.sequences])
-                self.advance(jobs, logits if stats.tokens else require_finite(logits))
+                self.advance(jobs, logits)
+                stats.warmup_seconds = self.step.warmup_seconds
             for job in jobs:
                 done = self.work[job.arrival][2].finish_reason is not None
                 stats.token(job.arrival, done)
@@ -202,5 +202,4 @@ class Engine:
             "cache_bytes_allocated": self.pool.memory.nbytes,
             "blocks": self.blocks.count,
             "path": self.step.path,
-            "warmup_seconds": self.step.warmup_seconds,
         }

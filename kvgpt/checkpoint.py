@@ -31,6 +31,7 @@ from kvgpt.weights import assemble, count_parameters, read_tensors, write_tensor
 
 FORMAT_VERSION = 1
 TOKENIZER = "vocabulary.json"
+UNSAVED = ".unsaved"  # marks a folder whose files, so far, are not worth keeping
 TENSOR_FILE = re.compile(r"(weights|optimizer)-\d+\.safetensors")
 
 
@@ -114,7 +115,8 @@ def read_model(folder: Path, latest: bool = False, allow_edited: bool = False) -
             raise UserError(
                 f"model.py no longer computes what it did when {folder} was saved: the same "
                 "weights give other logits, so the text would be degraded. Undo the edit to "
-                f"model.py (or to {MANIFEST}), train again, or try it with --allow-edited"
+                f"model.py (or to {MANIFEST}), or train again. To run or fine-tune it "
+                "as edited, pass --allow-edited"
             )
     return model
 
@@ -173,6 +175,7 @@ def save(
     except (OSError, SafetensorError) as error:
         kept = f"The checkpoint of step {old.latest.step} is whole. " if old else ""
         raise UserError(f"cannot save in {folder}: {error}. {kept}Free some disk space") from None
+    (folder / UNSAVED).unlink(missing_ok=True)
     for path in folder.iterdir():
         if TENSOR_FILE.fullmatch(path.name) and path.name not in checksums:
             path.unlink()
@@ -181,9 +184,6 @@ def save(
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[None]:
     """Hold `folder` for one run. The system frees the lock however the process ends."""
-    ours = {".lock"}
-    if (folder / ".lock").exists() or resume:  # what a run leaves before its first save
-        ours |= {TOKENIZER, "metrics.jsonl"}
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -197,15 +197,13 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         if MANIFEST in names and not resume:
             raise UserError(f"{folder} already holds a run: add --resume, or choose another --out")
         if MANIFEST not in names:
-            tensors = {name for name in names if TENSOR_FILE.fullmatch(name)}
-            # One step's files and no plot is a first save that was cut short.
-            cut_short = resume and len({name.partition("-")[2] for name in tensors}) == 1
-            if names - ours - (tensors if cut_short else set()):
+            if names - {".lock"} and UNSAVED not in names:
                 raise UserError(
                     f"{folder} is not empty and has no {MANIFEST}: choose another --out"
                 )
+            (folder / UNSAVED).touch()
         try:
             yield
         finally:
-            if new and [path.name for path in folder.iterdir()] == [".lock"]:  # it never started
+            if new and {path.name for path in folder.iterdir()} == {".lock", UNSAVED}:  # no start
                 shutil.rmtree(folder, ignore_errors=True)

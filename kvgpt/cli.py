@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -17,7 +17,7 @@ from kvgpt import options as o
 from kvgpt.console import facts, note, printable
 from kvgpt.errors import UserError
 from kvgpt.files import read_json
-from kvgpt.hub import MANIFEST
+from kvgpt.hub import MANIFEST, newest_run
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -51,7 +51,7 @@ def _gather_lists(args: list[str]) -> list[str]:
 
 def parse(kind: type[T], args: list[str], default: T | None = None) -> T:
     command = kind.__name__.removesuffix("Options").lower()
-    return tyro.cli(
+    options = tyro.cli(
         kind,
         prog=f"kvgpt {command}",
         args=_gather_lists(args),
@@ -59,6 +59,15 @@ def parse(kind: type[T], args: list[str], default: T | None = None) -> T:
         default=tyro.MISSING_NONPROP if default is None else default,
         config=(tyro.conf.DisallowNone,),
     )
+    given = vars(options)
+    if len(given.get("data", [])) > 1 and not (given.get("model") or given.get("config")):
+        last = Path(given["data"][-1])
+        if last.suffix == ".toml" or any((last / f).exists() for f in (MANIFEST, "config.json")):
+            raise UserError(f"{last} would be read as more --data: put it before --data")
+    if given.get("model", "") is None and kind is not o.BenchOptions:
+        options = replace(options, model=str(newest_run()))  # type: ignore[type-var]
+        note(f"using the newest run, {vars(options)['model']}")
+    return options
 
 
 def _train(args: list[str], show: bool) -> Result:

@@ -3,9 +3,14 @@
 import random
 from typing import Any
 
+from kvgpt.errors import UserError
 from kvgpt.options import Sampling
 from kvgpt.tokenizer import Tokenizer
 
+NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or too large for float16. "
+    "Try --dtype float32"
+)
 BROKEN = "\ufffd"  # what half a character decodes to
 
 
@@ -41,6 +46,8 @@ class Completion:
 
     def add(self, token: int) -> str:
         """Append a token, and return whatever text has now become certain."""
+        if token < 0:
+            raise UserError(NOT_FINITE)
         self.tokens.append(token)
         if token in self.tokenizer.eos_ids and not self.settings.ignore_eos:
             self.finish_reason = "eos"

@@ -91,7 +91,9 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     target_config(load_config(options.model), options.n_kv_head)  # refuse before any download
     source, device = str(locate(options.model)), choose_device(options.device)
     # Fitting needs float64, which Apple's GPUs lack.
-    model, tokenizer = load(source, "cpu" if device.type == "mps" else str(device), "float32")
+    model, tokenizer = load(
+        source, "cpu" if device.type == "mps" else str(device), "float32", options.allow_edited
+    )
     context = min(CONTEXT, model.config.context)
     rows = -(-options.calibration_tokens // context) if options.method == "fitted" else 0
     text, held_out = calibration_text(model, tokenizer, options, rows, context)

@@ -1,6 +1,5 @@
 """Tokenise text once into a memory-mapped file, split it, and cut it into batches."""
 
-import hashlib
 import json
 import os
 import zlib
@@ -20,7 +19,7 @@ from kvgpt import tokenizer as tokenizers
 from kvgpt.console import progress
 from kvgpt.documents import Document, find_sources, read_documents, stamp
 from kvgpt.errors import UserError
-from kvgpt.files import atomic, cache_dir, write_json
+from kvgpt.files import atomic, cache_dir, digest, write_json
 from kvgpt.options import Data
 from kvgpt.tokenizer import Ids, Tokenizer, pieces
 
@@ -122,8 +121,8 @@ def prepare(data: Data, tokenizer: Tokenizer) -> Corpus:
         raise UserError("a Hub dataset can be larger than your disk: give --max-tokens")
     settings = [getattr(data, item.name) for item in fields(Data) if item.name != "data"]
     where = [os.path.abspath(item) for item in data.data] or sources  # noqa: PTH100
-    folder = cache_dir() / "tokens" / _digest([where, settings, asdict(tokenizer)])
-    inputs = _digest([CACHE_VERSION, [stamp(source) for source in sources]])
+    folder = cache_dir() / "tokens" / digest([where, settings, asdict(tokenizer)])
+    inputs = digest([CACHE_VERSION, [stamp(source) for source in sources]])
     dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32)
     folder.mkdir(parents=True, exist_ok=True)
     index, token_file, start_file = (folder / name for name in ("index.json", "tokens", "starts"))
@@ -145,10 +144,6 @@ def prepare(data: Data, tokenizer: Tokenizer) -> Corpus:
             write_json(index, saved := {"inputs": inputs, "sizes": sizes, "checksum": checksum})
         ids = np.memmap(token_file, dtype, mode="r")
         return Corpus(ids, np.fromfile(start_file, np.int64), saved["checksum"])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:24]
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[str, bool]]]:

@@ -2,7 +2,6 @@
 
 import csv
 import glob
-import hashlib
 import io
 import itertools
 import os
@@ -16,7 +15,8 @@ from urllib.parse import urlparse
 
 from kvgpt.console import note
 from kvgpt.errors import UserError
-from kvgpt.files import atomic, cache_dir, not_utf8, parse_object
+from kvgpt.files import atomic, cache_dir, digest, not_utf8, parse_object
+from kvgpt.hub import MANIFEST, RUNS
 from kvgpt.options import Data
 from kvgpt.tokenizer import require_unicode
 
@@ -58,7 +58,8 @@ def _walk(folder: Path) -> list[Path]:
     files, skipped = [], []
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-        if "checkpoint.json" in names or "pyvenv.cfg" in names:  # a run, or installed packages
+        ours = MANIFEST in names or Path(parent).resolve() == RUNS.resolve()
+        if ours or "pyvenv.cfg" in names:  # what kvgpt wrote, or installed packages
             folders.clear()
             continue
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
@@ -76,7 +77,7 @@ def _download(url: str) -> Path:
     import urllib.request
 
     suffix = Path(urlparse(url).path).suffix[:16]
-    path = cache_dir() / "downloads" / (hashlib.sha256(url.encode()).hexdigest()[:24] + suffix)
+    path = cache_dir() / "downloads" / (digest(url) + suffix)
     if not path.exists():
         note(f"downloading {Path(urlparse(url).path).name}")
         try:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from kvgpt.console import progress, quiet
 from kvgpt.corpus import Split
 from kvgpt.errors import UserError
-from kvgpt.fast.widen import widened
+from kvgpt.fast.eager import good_kernels
 from kvgpt.loss import rows_per_chunk
 from kvgpt.model import GPT
 from kvgpt.tokenizer import Tokenizer
@@ -50,12 +50,12 @@ def evaluate(
     batches += [(np.array([whole * context]), rest)] * bool(rest)
     tokens, nats, size, was_training = len(starts) * context + rest, 0.0, 0, model.training
     model.eval()
-    with quiet(not show_progress), progress("evaluating", tokens) as advance, widened(model):
+    with quiet(not show_progress), progress("evaluating", tokens) as advance, good_kernels(model):
         for at, length in batches:
             window = text.windows(at, length + 1)
             batch = torch.from_numpy(window).to(device)
             cache = model.new_cache(len(at), length, int8=True) if int8_cache else None
-            features = model.features(batch[:, :-1], None, cache).flatten(0, 1)
+            features = model.features(batch[:, :-1], 0, cache).flatten(0, 1)
             step = rows_per_chunk(model)
             for x, y in zip(features.split(step), batch[:, 1:].flatten().split(step), strict=True):
                 nats += F.cross_entropy(model.logits(x).float(), y, reduction="sum").item()

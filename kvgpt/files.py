@@ -1,5 +1,6 @@
 """Reading small documents safely, and writing files so that a crash never leaves half of one."""
 
+import hashlib
 import json
 import os
 import tempfile
@@ -18,6 +19,12 @@ def cache_dir() -> Path:
     path = Path(os.environ.get("KVGPT_CACHE") or platformdirs.user_cache_dir("kvgpt"))
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def digest(value: object, length: int = 24) -> str:
+    """A short name for anything that JSON can hold."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
 def not_utf8(name: object) -> UserError:

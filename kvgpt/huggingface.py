@@ -18,6 +18,7 @@ from kvgpt.errors import UserError
 from kvgpt.files import atomic, read_json, read_text, require_new, write_json
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
+from kvgpt.stock import is_stock
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.weights import assemble, read_tensors, skeleton, write_tensors
 
@@ -247,6 +248,11 @@ def _as_tokenizer_json(tokenizer: Tokenizer) -> str:
 def export(model: GPT, tokenizer: Tokenizer, out: Path) -> None:
     raw, config = export_config(model.config), model.config
     require_new(out)
+    if not is_stock():
+        raise UserError(
+            "model.py has been edited in a way that changes its results, so transformers would "
+            "compute something else from these weights"
+        )
     weights: dict[str, Tensor] = {}
     ours = model.state_dict()
     for name, theirs, transposed in _names(model):

@@ -64,6 +64,7 @@ def summary(r: dict[str, Any]) -> str:
                        f"byte, over {r['val_tokens']:,} tokens"),
         ("speed", f"{r['tokens_per_second']:,.0f} tokens/s ({r['path']}){mfu}"),
         ("peak memory", format_bytes(r["peak_memory_bytes"])),
-        ("cache", f"{r['cache_bytes_per_token']:,} bytes per token in {r.get('cache_dtype', r['dtype'])}"),
+        ("cache", f"{r['cache_bytes_per_token']:,} bytes per token "
+                  f"in {r.get('cache_dtype', r['dtype'])}"),
         ("saved", f"step {r['step']:,} in {r['out']}"),
     ])  # fmt: skip

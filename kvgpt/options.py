@@ -63,23 +63,35 @@ class Options:
             value = checked(type(self), item.name, getattr(self, item.name))
             object.__setattr__(self, item.name, value)
 
+    def only(self, kind: type["Options"]) -> dict[str, Any]:
+        """The settings that come from one of its base classes."""
+        return {item.name: getattr(self, item.name) for item in fields(kind)}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware(Options):
-    device: str | None = None
-    """cpu, cuda, cuda:1 or mps. Default: the best one here."""
-    dtype: DType | None = None
-    """Default: 16 bits where the hardware does them natively, else float32."""
+class Compiling(Options):
     compile: bool | None = None
     """--compile forces the fastest path, --no-compile the plain one. Default: whichever pays."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Hardware):
-    model: Positional[str | None] = None
-    """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
+class Loading(Options):
     allow_edited: bool = False
     """Load a run even if model.py now computes something else from its weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Compiling):
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. Default: the best one here."""
+    dtype: DType | None = None
+    """Default: 16 bits where the hardware does them natively, else float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Loading, Hardware):
+    model: Positional[str | None] = None
+    """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +133,7 @@ class Shape(Options):
     """Fields of GPTConfig: a config file's [model] table."""
 
     def shape(self) -> dict[str, Any]:
-        flags = {item.name: getattr(self, item.name) for item in fields(Shape)}
+        flags = self.only(Shape)
         table, settings = flags.pop("architecture"), flags.pop("set")
         given = {name: value for name, value in flags.items() if value is not None}
         return dict(table) | parse_settings(settings) | given
@@ -143,7 +155,7 @@ def parse_settings(settings: list[str]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(Shape, Data, Hardware):
+class TrainOptions(Shape, Data, Loading, Hardware):
     """Train a GPT. Flags override the TOML file."""
 
     config: Positional[str | None] = None
@@ -202,7 +214,8 @@ class TrainOptions(Shape, Data, Hardware):
             raise UserError(f"{path}: {error}") from None
         shape = {item.name for item in fields(Shape)}
         rest = {key: value for key, value in vars(top).items() if key not in shape}
-        if overrides.get("init") and not top.init:  # rates for a fresh start would wreck it
+        if overrides.get("init") and path.resolve().parent == (ROOT / "configs").resolve():
+            # The built-in rates are for a fresh start, and would wreck a trained model.
             rest |= {"muon_lr": None, "adam_lr": None}
         return build(cls, rest | {"architecture": top.shape()} | overrides)
 
@@ -227,19 +240,23 @@ class Sampling(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(Sampling, Source):
-    """Generate text, and watch the KV cache grow."""
-
-    prompt: UseAppendAction[list[str]] = field(default_factory=list)
-    """Text to continue. Repeat the flag for a batch."""
-    prompt_file: str | None = None
-    """A UTF-8 file whose whole text is one more prompt."""
+class Generating(Sampling, Compiling):
     cache: bool = True
     """--no-cache reads the whole text again for every token, to show what the cache buys."""
     int8_cache: bool = False
     """Store the cache in 8 bits."""
     context: Count | None = None
     """Hold at most this many tokens. Default: the model's context (in a chat, up to 8,192)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Generating, Source):
+    """Generate text, and watch the KV cache grow."""
+
+    prompt: UseAppendAction[list[str]] = field(default_factory=list)
+    """Text to continue. Repeat the flag for a batch."""
+    prompt_file: str | None = None
+    """A UTF-8 file whose whole text is one more prompt."""
     chat: bool = False
     """Talk with an instruct model, keeping the cache from turn to turn."""
     system: str | None = None
@@ -315,7 +332,7 @@ class Decoding(Sampling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving(Decoding, Hardware):
+class Serving(Decoding, Compiling):
     cache_memory: str = "1GB"
     """The size of the pool."""
     block_size: Annotated[int, Meta(ge=1, le=65_536)] = 16
@@ -406,7 +423,7 @@ class PaperOptions(Experiment):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertOptions(Data):
+class ConvertOptions(Data, Loading):
     """Turn a trained model into one with fewer KV heads."""
 
     model: Positional[str | None] = None

@@ -22,7 +22,18 @@ FRESH_LR = 0.02, 0.02  # Muon, AdamW
 PRETRAINED_LR = 1e-3, 1e-4
 UPTRAINING_SHARE = 0.25  # of the learning rates that one of our own runs was trained with
 # Changing one of these would make a resumed run a different experiment.
-FIXED_ON_RESUME = "batch_size muon_lr adam_lr weight_decay warmup decay seed tokenizer".split()  # noqa: SIM905
+FIXED_ON_RESUME = [
+    "batch_size",
+    "muon_lr",
+    "adam_lr",
+    "weight_decay",
+    "warmup",
+    "decay",
+    "seed",
+    "tokenizer",
+    "init",
+    "teacher",
+]
 
 
 @dataclass(frozen=True)
@@ -80,10 +91,11 @@ def _with_rates(options: TrainOptions, muon: float, adam: float) -> TrainOptions
 
 
 def _from_model(options: TrainOptions) -> Plan:
-    model, tokenizer = load(options.init, "cpu", "float32")
+    model, tokenizer = load(options.init, "cpu", "float32", options.allow_edited)
     flags = replace(options, architecture={}).shape()  # a config file's shape gives way
     context = min(options.shape().get("context", 256), model.config.context)
     flags.pop("context", None)
+    flags["dropout"] = options.shape().get("dropout", model.config.dropout)
     config = build(GPTConfig, asdict(model.config) | flags)
     if changed := [
         k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)
@@ -108,19 +120,21 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
     if "checksum" not in saved.training:
         raise UserError(f"{folder} is a model and not a run in progress: pass it as --init")
     before = build(TrainOptions, saved.training["options"])
-    model, tokenizer = checkpoint.read_model(folder, latest=True), checkpoint.read_tokenizer(folder)
+    model = checkpoint.read_model(folder, True, options.allow_edited)
+    tokenizer = checkpoint.read_tokenizer(folder)
     options = _with_rates(options, before.muon_lr or 0.0, before.adam_lr or 0.0)
-    options = replace(options, steps=options.steps or before.steps)
+    extended = options.steps and (not options.budget or options.steps > (before.steps or 0))
+    options = replace(options, steps=options.steps if extended else before.steps)
     if options.init and not options.data:
-        options = replace(
-            options, **{item.name: getattr(before, item.name) for item in fields(Data)}
-        )
-    if options.budget:
+        options = replace(options, **before.only(Data))
+    if options.budget != before.budget and options.budget:
         steps = round((before.steps or 0) * options.budget / (before.budget or 1))
         options = replace(options, steps=max(1, steps))
     now, then = ({key: getattr(o, key) for key in FIXED_ON_RESUME} for o in (options, before))
     if not options.init:
         now, then = now | asdict(fresh_config(options, tokenizer)), then | asdict(model.config)
+    else:
+        now["shape"], then["shape"] = options.shape(), before.shape()
     if changes := [
         f"{key} was {then[key]}, not {now[key]}" for key in now if now[key] != then[key]
     ]:
@@ -179,7 +193,9 @@ def new_model(plan: Plan, rows: int, device: torch.device) -> GPT:
 def load_teacher(plan: Plan, device: torch.device) -> GPT | None:
     if not plan.options.teacher:
         return None
-    teacher, tokenizer = load(plan.options.teacher, str(device), "float32")
+    teacher, tokenizer = load(
+        plan.options.teacher, str(device), "float32", plan.options.allow_edited
+    )
     same = tokenizer == plan.tokenizer and teacher.config.vocab_size == plan.config.vocab_size
     if not same or teacher.config.context < plan.context:
         raise UserError("--teacher must have the student's tokenizer, and at least its context")

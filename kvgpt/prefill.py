@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvgpt.fast.widen import widened
+from kvgpt.fast.eager import good_kernels
 from kvgpt.model import GPT, KVCache
 
 
@@ -28,8 +28,7 @@ def chunk_size(model: GPT) -> int:
 
 def read_chunk(model: GPT, cache: KVCache | None, tokens: list[int], start: int) -> Tensor:
     """Run one row's `tokens` from position `start`. Returns the last one's logits, (1, vocab)."""
-    device = model.embed.weight.device
-    pos = torch.arange(start, start + len(tokens), device=device)[None]
-    with widened(model):
-        features = model.features(torch.tensor([tokens], device=device), pos, cache)
+    row = torch.tensor([tokens], device=model.embed.weight.device)
+    with good_kernels(model):
+        features = model.features(row, start, cache)
         return model.logits(features[:, -1])

@@ -32,7 +32,11 @@ class Report:
 
     @property
     def cache_bytes_used(self) -> int:
-        lengths = [len(tokens) for tokens in self.cached]
+        # A GPU runs ahead, and may have fed a row a few tokens past its end.
+        rows = zip(self.cached, self.completions, strict=True)
+        lengths = [
+            min(len(held), max(len(row.tokens) - 1, row.prompt_length)) for held, row in rows
+        ]
         buffers = [b for layer in self.cache.layers for b in layer.buffers] if self.cache else []
         return sum(b[0, :, 0].nbytes * sum(min(n, b.shape[2]) for n in lengths) for b in buffers)
 

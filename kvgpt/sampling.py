@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from kvgpt.errors import UserError
 from kvgpt.model import GPT
 from kvgpt.options import Sampling
 from kvgpt.tokenizer import Tokenizer
@@ -24,10 +23,12 @@ class Sampler:
         """(B, 1) tokens from (B, vocab) logits and (B, 1) random numbers in (0, 1].
 
         Each row brings its own random number, so its text does not depend on its neighbours.
+        A row whose logits are not finite gets -1: to raise here would mean waiting for the GPU.
         """
         logits = self.usable(logits)
         if settings.temperature < 1e-6:
-            return logits.max(-1, keepdim=True).indices
+            top, picked = logits.max(-1, keepdim=True)
+            return picked.where(top < torch.inf, -1)
         logits, ids = logits / settings.temperature, None
         if settings.top_k:
             logits, ids = logits.topk(min(settings.top_k, logits.shape[-1]))
@@ -43,13 +44,5 @@ class Sampler:
         picked = torch.searchsorted(running, draws * running[:, -1:]).clamp(
             max=running.shape[1] - 1
         )
-        return picked if ids is None else ids.gather(-1, picked)
-
-
-def require_finite(logits: Tensor) -> Tensor:
-    if logits.isnan().any() or logits.isposinf().any():
-        raise UserError(
-            "the model's logits are not finite: its weights are damaged, or too large for "
-            "float16. Try --dtype float32"
-        )
-    return logits
+        picked = picked if ids is None else ids.gather(-1, picked)
+        return picked.where(running[:, -1:] > 0, -1)

@@ -13,7 +13,7 @@ from kvgpt.files import read_text
 from kvgpt.generate import Generator, Watcher, generate
 from kvgpt.load import load_source
 from kvgpt.model import GPT
-from kvgpt.options import GenerateOptions
+from kvgpt.options import GenerateOptions, Generating
 from kvgpt.report import Report
 from kvgpt.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
             stream(report, row, text if shown else prompts[0] + text)
             shown = True
 
-        report = generate(model, tokenizer, prompts, watch, **vars(options))
+        report = generate(model, tokenizer, prompts, watch, **options.only(Generating))
     for index, row in enumerate(report.completions):
         if index and echo:
             print(f"{'-' * 20}\n{printable(prompts[index // options.num_samples] + row.text)}")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kvgpt.console import note, quiet
 from kvgpt.device import choose_device
+from kvgpt.errors import UserError
 
 T = TypeVar("T")
 
@@ -39,9 +40,14 @@ class World:
 
     def from_lead(self, make: Callable[[], T]) -> T:
         """What `make` returns on the lead. Other machines need no copy of its files."""
-        box: list[Any] = [make() if self.lead else None]
+        try:
+            box: list[Any] = [make() if self.lead else None]
+        except UserError as error:  # the others are waiting, and must hear of it
+            box = [error]
         if self.size > 1:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
+        if isinstance(box[0], UserError):
+            raise box[0]
         result: T = box[0]
         return result
 

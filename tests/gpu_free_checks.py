@@ -33,10 +33,11 @@ def compiled_blocks_match(shape, int8, paged):
     cache = model.new_cache(2, 20, int8=int8)
     if paged:
         cache = Pool(model, 10, 4, int8).view(torch.arange(10).flip(0).view(2, 5), 20)
-    model(tokens[:, :15], None, cache)
+    model(tokens[:, :15], 0, cache)
 
     def rewrite(node):
         use_decode_kernel(node)
+        assert not node.graph.find_nodes(op="call_function", target=torch.nn.functional.embedding)
         streams.append([x is not None for x in node.args[2:]])
 
     step = tokens[:, :1], torch.tensor([[15], [14]]), cache
@@ -55,7 +56,7 @@ def inductor_never_copies_the_cache(paged):
     compiled, pos = compile_blocks(model, use_decode_kernel), torch.tensor([[15], [14]])
     for length in (256, 512):  # the second makes the length symbolic
         cache = pool.view(torch.arange(100).view(2, 50), length) if paged else whole.view(length)
-        model(tokens[:, :15], None, cache)
+        model(tokens[:, :15], 0, cache)
         step, launch, seen = (tokens[:, :1], pos, cache), kernels._stream, []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kernels, "_stream", lambda *x: seen.append(x[0].data_ptr()) or launch(*x))  # noqa: B023

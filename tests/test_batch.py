@@ -237,6 +237,7 @@ def test_results_are_written_as_they_finish_and_a_run_resumes(kvgpt, run):
         20,
         complete,
     )
+    assert "does not hold results" in kvgpt.refuses(*flags, "--resume", "--temperature", 0)
     assert "does not hold results" in kvgpt.refuses(*flags[:-1], "r.jsonl", "--resume")
 
 

@@ -80,6 +80,22 @@ def test_damage_gets_one_clear_line(kvgpt, run, pattern, harm):
     assert error.count("\n") == 1
 
 
+def test_weights_that_lost_their_manifest_are_not_trained_over(run, text):
+    shutil.copytree(run, "a")
+    Path("a/checkpoint.json").unlink()
+    with pytest.raises(UserError, match="not empty"):
+        train(quick_options(text, "a", resume=True))
+
+
+def test_a_first_save_that_was_cut_short_can_be_run_again(text, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "replace", None)  # it dies just before the manifest
+        with pytest.raises(TypeError):
+            train(quick_options(text, "a"))
+    assert train(quick_options(text, "a", resume=True, steps=3))["step"] == 3
+    assert len(list(Path("a").glob("*.safetensors"))) == 2
+
+
 def test_a_newer_format_asks_for_an_upgrade(kvgpt):
     Path("run").mkdir()
     Path("run/checkpoint.json").write_text('{"format_version": 2}')

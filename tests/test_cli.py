@@ -48,6 +48,8 @@ def test_help_never_waits_for_torch():
         ("generate RUN --prompt-file missing.txt", "missing.txt"),
         ("generate RUN --num-samples 999999999", "num_samples"),
         ("eval RUN", "--data"),
+        ("eval --data a.txt RUN", "before --data"),
+        ("train --data a.txt configs/quick.toml", "before --data"),
         ("size RUN --cache-memory lots", "60GB"),
         ("bench --contexts 999999999 --n-layer 1", "needs"),
         ("compare --variants nothing", "no variant"),

@@ -45,7 +45,7 @@ def test_a_replay_equals_the_plain_step_and_no_layer_falls_back(shape, dtype, in
         cache = model.new_cache(3, 40, int8=int8)
         if paged:
             cache = Pool(model, 30, 4, int8).view(torch.arange(30).flip(0).view(3, 10), 40)
-        model(tokens[:, :30], None, cache)
+        model(tokens[:, :30], 0, cache)
         x, pos = tokens[:, :1].clone(), torch.tensor([[30], [30], [30]])
         replay = record(lambda: model(x, pos, cache))  # noqa: B023
         x.copy_(tokens[:, 1:2])

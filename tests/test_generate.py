@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvgpt.completion import Completion
 from kvgpt.errors import UserError
-from kvgpt.generate import Generator, generate
+from kvgpt.generate import Generator, generate, greedy
 from kvgpt.options import GenerateOptions, Sampling
 from kvgpt.sampling import Sampler
 from kvgpt.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ def test_temperature_0_is_argmax_of_the_uncached_model():
     model, tokens = tiny(), list(b"hello")
     for _ in range(20):
         tokens.append(int(model(torch.tensor([tokens]))[0, -1].argmax()))
-    assert ids(model, "hello", temperature=0) == [tokens[5:]]
+    assert ids(model, "hello", temperature=0) == [tokens[5:]] == [greedy(model, tokens[:5], 20)]
 
 
 @pytest.mark.parametrize("shape", [{}, {"window": 5}, {"attention": "latent"}, {"context": 16}])
@@ -153,11 +153,18 @@ def test_end_of_text_ends_a_row():
     assert (pieces, row.finish_reason) == (["A", ""], "eos")
 
 
-def test_damaged_weights_are_reported():
-    model = tiny()
-    model.norm.weight.data[0] = torch.nan
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}])
+@pytest.mark.parametrize("position", [0, 7])
+def test_logits_that_are_not_finite_are_reported(position, settings):
+    model = tiny(positions="learned")
+    model.pos_embed.weight.data[position] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        ids(model, "a")
+        ids(model, "a", **settings)
+
+
+def test_a_keyword_that_would_do_nothing_is_refused():
+    with pytest.raises(UserError, match="no setting 'dtype'"):
+        generate(tiny(), BYTES, prompt="a", dtype="float16")
 
 
 def test_prefill_in_chunks_equals_one_pass():

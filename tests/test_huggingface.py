@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import random_tokens, tiny
+from test_fast import biased_scores
 
-from kvgpt import huggingface
+from kvgpt import huggingface, stock
 from kvgpt.chat import chat_encoder, fit
 from kvgpt.corpus import choose_tokenizer
 from kvgpt.errors import UserError
@@ -201,3 +202,18 @@ def test_a_chat_template_cannot_reach_python(text):
     encode = chat_encoder(Tokenizer(bpe.kind, bpe.spec, bpe.eos_ids, "{{ ''.__class__.__mro__ }}"))
     with pytest.raises(UserError, match="unsafe"):
         encode([{"role": "user", "content": "hi"}])
+
+
+@pytest.mark.parametrize(("config", "numbers"), stock.DESIGNS)
+def test_the_stock_numbers_are_what_transformers_computes(config, numbers):
+    huggingface.export(stock.fixed_model(config), Tokenizer(), Path("out"))
+    tokens = (torch.arange(48) ** 2 * 37 + 11) % 16
+    assert opened("out")(tokens[None]).logits[0, -1, :4].tolist() == pytest.approx(
+        numbers, abs=1e-4
+    )
+
+
+def test_an_edited_model_is_not_exported(monkeypatch):
+    biased_scores(monkeypatch)
+    with pytest.raises(UserError, match="has been edited"):
+        huggingface.export(tiny(mlp="swiglu"), Tokenizer(), Path("out"))

@@ -102,7 +102,7 @@ def test_rows_of_different_lengths_equal_their_solo_runs(shape, lengths, new):
     model, tokens = tiny(**shape), random_tokens(len(lengths), 25)
     cache = model.new_cache(len(lengths), 25)
     for row, n in enumerate(lengths):
-        model(tokens[row : row + 1, :n], None, cache.view(n, slice(row, row + 1)))
+        model(tokens[row : row + 1, :n], 0, cache.view(n, slice(row, row + 1)))
     pos = torch.tensor(lengths)[:, None] + torch.arange(new)
     logits = model(tokens.gather(1, pos), pos, cache)
     for row, n in enumerate(lengths):
@@ -137,6 +137,11 @@ def test_writing_past_the_end_fails_instead_of_wrapping():
     model = tiny()
     with pytest.raises(IndexError):
         model(random_tokens(1, 1), torch.tensor([[8]]), model.new_cache(1, 8))
+
+
+def test_a_cache_needs_positions():
+    with pytest.raises(ValueError, match="no cursor"):
+        tiny()(random_tokens(1, 1), cache=tiny().new_cache(1, 8))
 
 
 def test_rope_tells_far_positions_apart_in_16_bits():

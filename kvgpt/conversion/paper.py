@@ -16,7 +16,7 @@ from kvgpt.files import write_json
 from kvgpt.kinds import kv_head_choices
 from kvgpt.lab.notebook import Notebook, spread
 from kvgpt.load import load
-from kvgpt.options import ConvertOptions, PaperOptions, TrainOptions
+from kvgpt.options import ConvertOptions, Data, PaperOptions, TrainOptions
 from kvgpt.plan import fresh_config
 from kvgpt.plots import figure
 
@@ -26,11 +26,11 @@ BUDGETS = (0.0, 0.025, 0.05, 0.1)
 
 def _converted(base: TrainOptions, source: str, out: Path, **how: Any) -> float:
     shutil.rmtree(out, ignore_errors=True)  # an earlier try that was cut short
-    data = {key: getattr(base, key) for key in ("column", "dataset_config", "split", "max_tokens")}
-    files = base.data or [str(path) for path in find_sources(base)]  # never the model's own text
-    convert(
-        ConvertOptions(model=source, out=str(out), data=files, device=base.device, **data, **how)
-    )
+    data = base.only(Data)
+    data["data"] = base.data or [
+        str(path) for path in find_sources(base)
+    ]  # never the model's own text
+    convert(ConvertOptions(model=source, out=str(out), device=base.device, **data, **how))
     model, tokenizer = load(out, base.device, "float32")
     return evaluate(
         model, tokenizer, prepare(base, tokenizer).split()[1], None, base.val_tokens

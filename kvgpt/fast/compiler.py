@@ -73,12 +73,15 @@ def use_causal_kernel(node: fx.Node) -> None:
 
 
 def use_decode_kernel(node: fx.Node) -> None:
-    """Hand the Triton kernel the cache as it is stored. The dense copy is then dead code."""
+    """Hand the Triton kernel the cache as it is stored. The dense copy is then dropped."""
     from kvgpt.fast.triton_attention import decode_attention
 
     if _only_masked(node):
         q, k, v, mask = node.args
         node.target, node.args = decode_attention, (q, mask, *_as_stored(k), *_as_stored(v))
+        for other in reversed(node.graph.nodes):
+            if other.target in (operator.mul, F.embedding) and not other.users:
+                node.graph.erase_node(other)
 
 
 def _as_stored(x: Any) -> tuple[Any, Any, Any]:

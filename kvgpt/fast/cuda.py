@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 
 
-def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
+def new_pool() -> Any:
+    """Graphs share their scratch memory if they are captured in one pool, on one stream."""
+    return torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+
+def capture(step: Callable[[], Tensor], shared: Any) -> Callable[[], Tensor]:
     # Compiling, tuning and first-use allocations cannot be captured: get them done first, on a
     # side stream as capture requires.
-    side = torch.cuda.Stream()
+    pool, side = shared
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()

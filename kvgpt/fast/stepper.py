@@ -3,14 +3,14 @@
 plain                       model.py as it is, through PyTorch
 cpu-graph                   recorded once, replayed by compiled Numba code (tape.py)
 cuda-graph                  recorded once, replayed by the GPU
-cuda-graph+compiled+triton  the same, with compiled blocks and our attention kernel
+cuda-graph+triton           the same, with our attention kernel
+cuda-graph+compiled+triton  the same, with compiled blocks too
 """
 
 import platform
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,14 @@ from torch.backends.cpu import get_cpu_capability
 from kvgpt.console import note
 from kvgpt.device import clock
 from kvgpt.errors import first_line
-from kvgpt.fast.widen import widened
+from kvgpt.fast import cuda
+from kvgpt.fast.eager import good_kernels
 from kvgpt.files import cache_dir
 from kvgpt.model import GPT
 
 PLAIN, CPU_GRAPH = "plain", "cpu-graph"
-CUDA_GRAPH, CUDA_COMPILED = "cuda-graph", "cuda-graph+compiled+triton"
+CUDA_GRAPH, CUDA_TRITON = "cuda-graph", "cuda-graph+triton"
+CUDA_COMPILED = "cuda-graph+compiled+triton"
 CHECKS = 2  # steps of each recording that are also run plainly, and compared
 
 
@@ -36,7 +38,9 @@ def _kernels_marker() -> Path:
     return cache_dir() / f"compiled-{zlib.crc32(f'{source} {source.stat().st_mtime}'.encode()):x}"
 
 
-def choose_paths(model: GPT, force: bool | None, steps: int, cache_bytes: int) -> list[str]:
+def choose_paths(
+    model: GPT, force: bool | None, steps: int, cache_bytes: int, paged: bool = False
+) -> list[str]:
     """The paths to try, best first. Unless forced, compile only if `steps` steps repay it."""
     device, layers = model.embed.weight.device.type, model.config.n_layer
     # The kernels need instructions for 16-bit numbers, which x86 has had since AVX2.
@@ -47,9 +51,10 @@ def choose_paths(model: GPT, force: bool | None, steps: int, cache_bytes: int) -
     # against spent once.
     if device == "cuda":
         pays = steps * (layers * 40e-6 + cache_bytes / 2e12) > 30
-        return [CUDA_COMPILED] * bool(force or pays) + [CUDA_GRAPH, PLAIN]
+        kernel = force or pays or paged  # without it, a paged cache is copied at every step
+        return [CUDA_COMPILED] * bool(force or pays) + [CUDA_TRITON] * kernel + [CUDA_GRAPH, PLAIN]
     cost = (0.6 if _kernels_marker().exists() else 13) + layers * 0.01
-    pays = steps * (layers * 3e-4 + cache_bytes / 2e10) > cost
+    pays = paged or steps * (layers * 3e-4 + cache_bytes / 2e10) > cost
     return [CPU_GRAPH] * bool(force or pays) + [PLAIN]
 
 
@@ -87,6 +92,8 @@ class Stepper:
         self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
         self.recordings: dict[object, _Recording] = {}
         self.warmup_seconds = 0.0
+        self.runner = model  # or a handle on it with compiled blocks
+        self.pool: Any = None
         self.reason = ""  # why the last path was given up
 
     @property
@@ -119,7 +126,7 @@ class Stepper:
         return self.replay(recording, inputs)
 
     def plain(self, length: int, inputs: tuple[Tensor, ...]) -> Tensor:
-        with widened(self.model):
+        with good_kernels(self.model):
             return self.forward(self.model, length, *inputs)
 
     def replay(self, recording: _Recording, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -129,31 +136,25 @@ class Stepper:
 
     def record(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording:
         fixed = [x.clone() for x in inputs]
-        model = self.compiled if self.path == CUDA_COMPILED else self.model
+        if not self.recordings:  # the first on this path
+            self.runner = self.model
+            if self.path in (CUDA_TRITON, CUDA_COMPILED):
+                from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
+
+                self.runner = compile_blocks(
+                    self.model, use_decode_kernel, self.path == CUDA_COMPILED
+                )
 
         def step() -> Tensor:
-            return self.forward(model, length, *fixed)
+            return self.forward(self.runner, length, *fixed)
 
         if self.path != CPU_GRAPH:
-            from kvgpt.fast.cuda import capture
-
-            return _Recording(fixed, capture(step, self.graph_pool))
+            self.pool = self.pool if self.recordings else cuda.new_pool()  # it dies with its graphs
+            with good_kernels(self.model):
+                return _Recording(fixed, cuda.capture(step, self.pool))
         if not _kernels_marker().exists():
             note("compiling the CPU kernels, once for this machine")
         from kvgpt.fast.tape import record
 
         _kernels_marker().touch()
         return _Recording(fixed, record(step))
-
-    @cached_property
-    def compiled(self) -> GPT:
-        from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
-
-        return compile_blocks(self.model, use_decode_kernel)
-
-    @property
-    def graph_pool(self) -> Any:
-        """Graphs share their scratch memory. A pool dies with its last graph."""
-        if not self.recordings:
-            self._pool = torch.cuda.graph_pool_handle()
-        return self._pool

@@ -3,7 +3,7 @@
 import gc
 import random
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,8 @@ def bandwidth(device: torch.device) -> float:
 
 def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any) -> dict[str, Any]:
     """One prompt of `context` tokens is read, copied to every row, and continued."""
-    needed = measure(model, rows, context + new_tokens, settings.get("int8_cache", False))
+    int8 = settings.get("int8_cache", False)
+    needed = measure(model, rows, context + new_tokens, int8)
     require_memory(
         max(needed, 100 * context), model.embed.weight.device, "the cache", "ask for less"
     )
@@ -76,12 +77,13 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
         "prefill_tokens_per_second": report.prefill_tokens_per_second,
         "decode_tokens_per_second": report.decode_tokens_per_second,
         "cache_bytes": report.cache_bytes_allocated,
-        "bytes_per_step": weights + report.cache_bytes_used,
+        "bytes_per_step": weights + measure(model, rows, context + new_tokens // 2, int8),
         "path": report.path,
     }
 
 
 def bench(options: BenchOptions) -> dict[str, Any]:
+    options = replace(options, contexts=[options.context]) if options.context else options
     device = choose_device(options.device)
     dtype, name = choose_dtype(options.dtype, device), options.model or "small"
     shape = asdict(SHAPES.get(name) or load_config(name)) if options.model else SMALL

@@ -104,7 +104,7 @@ def cached_ragged(model: GPT, tokens: Tensor) -> None:
     """Rows get mixed up, or one row's position is used for them all."""
     cache, lengths = model.new_cache(ROWS, LENGTH), [3, LENGTH - 1, 11]
     for row, n in enumerate(lengths):
-        model(tokens[row : row + 1, :n], None, cache.view(n, slice(row, row + 1)))
+        model(tokens[row : row + 1, :n], 0, cache.view(n, slice(row, row + 1)))
     pos = tokens.new_tensor(lengths)[:, None]
     expected = model(tokens)[range(ROWS), lengths]
     same(model(tokens.gather(1, pos), pos, cache)[:, 0], expected, "ragged and solo logits")
@@ -130,7 +130,7 @@ def fixed_buffers(model: GPT, tokens: Tensor) -> None:
 
     before = places()
     with torch.no_grad():
-        model(tokens, None, cache)
+        model(tokens, 0, cache)
     require(places() == before, "a buffer moved")
     require(all(x.any() for layer in cache.layers for x in layer.buffers), "a buffer is unwritten")
 
@@ -180,7 +180,7 @@ def fast_paths(model: GPT, tokens: Tensor) -> None:
             ("contiguous", model.new_cache(ROWS, LENGTH, int8=int8)),
             ("paged", paged),
         ]:
-            model(tokens[:, :half], None, cache)
+            model(tokens[:, :half], 0, cache)
             step = Stepper(model, lambda m, _, x, pos, c=cache: m(x, pos, c), paths, LENGTH, int8)
             for at in range(half, LENGTH):
                 logits = step(LENGTH, tokens[:, at : at + 1], torch.full_like(tokens[:, :1], at))

@@ -1,18 +1,17 @@
 """Keep an experiment's results as they come, so that an interrupted one picks up where it was."""
 
-import hashlib
-import json
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any, TypeVar
 
 from kvgpt import ROOT
 from kvgpt.console import note, quiet
+from kvgpt.device import choose_device, device_name
 from kvgpt.documents import find_sources, stamp
 from kvgpt.errors import UserError
-from kvgpt.files import read_json, require_new, write_json
+from kvgpt.files import digest, read_json, require_new, write_json
 from kvgpt.hub import RUNS
 from kvgpt.options import Data, Experiment, Hardware, TrainOptions
 from kvgpt.train import train
@@ -20,24 +19,21 @@ from kvgpt.train import train
 T = TypeVar("T")
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
-
-
 class Notebook:
     def __init__(self, name: str, options: Experiment) -> None:
+        usual, chosen = vars(Experiment()), options.only(Data) | options.only(Hardware)
         given = {
-            item.name: getattr(options, item.name)
-            for item in (*fields(Data), *fields(Hardware))
-            if getattr(options, item.name) != getattr(Experiment(), item.name)
-        } | ({"steps": options.steps} if options.steps else {})
+            key: x for key, x in (chosen | {"steps": options.steps}).items() if x != usual[key]
+        }
         base = TrainOptions.from_file(options.config, **given)
         self.base = replace(
             base, plot=False, resume=True, save_every=max(100, (base.steps or 0) // 4)
         )
         # Results from other data, settings or code must never be mixed in.
-        code = (ROOT / "model.py").read_text(encoding="utf-8")
-        identity = digest([asdict(base), [stamp(source) for source in find_sources(base)], code])
+        files = [ROOT / "model.py", ROOT / "train.py", *Path(__file__).parents[1].rglob("*.py")]
+        code = [path.read_text(encoding="utf-8") for path in sorted(files)]
+        data = [stamp(source) for source in find_sources(base)]
+        identity = digest([asdict(base), data, code, device_name(choose_device(base.device))], 8)
         self.folder = Path(options.out or RUNS / f"{name}-{identity}")
         self.path = self.folder / "notebook.json"
         if not self.path.exists():
@@ -45,7 +41,7 @@ class Notebook:
             write_json(self.path, {"identity": identity})
         self.pages = read_json(self.path)
         if self.pages.get("identity") != identity:
-            raise UserError(f"{self.folder} is from other data, settings or model.py: change --out")
+            raise UserError(f"{self.folder} is from other data, settings or code: change --out")
 
     def once(self, label: str, key: object, compute: Callable[[], T]) -> T:
         if digest(key) not in self.pages:
@@ -58,7 +54,7 @@ class Notebook:
 
     def train(self, label: str, **changes: Any) -> dict[str, Any]:
         def run() -> dict[str, Any]:
-            result = train(replace(self.base, out=str(self.folder / digest(changes)), **changes))
+            result = train(replace(self.base, out=str(self.folder / digest(changes, 8)), **changes))
             if result["signal"]:  # it has saved, and will resume
                 raise KeyboardInterrupt
             return result

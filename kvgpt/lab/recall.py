@@ -48,5 +48,5 @@ def recall(config: GPTConfig, steps: int, seed: int, int8: bool, device: torch.d
         optimizer.step(schedule(step, steps, None, 0.5))
     tokens, answers = (x.to(device) for x in examples(128, length, torch.manual_seed(2**32 - 1)))
     with torch.no_grad():  # through the cache, as generation would
-        logits = model.eval()(tokens, None, model.new_cache(len(tokens), length, int8=int8))
+        logits = model.eval()(tokens, 0, model.new_cache(len(tokens), length, int8=int8))
     return float((logits[:, -KEYS:, :VALUES].argmax(-1) == answers).float().mean())

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from kvgpt.completion import NOT_FINITE
+from kvgpt.errors import UserError
+
 
 @dataclass
 class Beams:
@@ -17,6 +20,8 @@ class Beams:
     def step(self, logits: Tensor) -> list[tuple[int, int]]:
         """From a row of logits for each beam, each next beam's (parent, token). Empty: over."""
         totals = logits.log_softmax(-1) + logits.new_tensor([[score] for score, _ in self.live])
+        if totals.isnan().any():
+            raise UserError(NOT_FINITE)
         # Enough candidates that `width` go on even if every end-of-text token is among them.
         best = totals.flatten().topk(min(totals.numel(), self.width * (1 + len(self.eos_ids))))
         live: list[tuple[float, list[int]]] = []

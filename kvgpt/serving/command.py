@@ -7,11 +7,13 @@ from typing import Any
 from kvgpt.batch import Engine
 from kvgpt.console import LiveText, note
 from kvgpt.errors import UserError
-from kvgpt.hub import new_run_path
+from kvgpt.hub import locate, new_run_path
 from kvgpt.load import load_source
 from kvgpt.options import BatchOptions
-from kvgpt.serving.requests import append_result, read_requests, read_results
+from kvgpt.serving.requests import append_result, fingerprint, read_requests, read_results
 from kvgpt.serving.stats import summary
+
+UNSHOWN = ("token_ids", "request")
 
 
 def run_batch(options: BatchOptions, echo: bool) -> dict[str, Any]:
@@ -23,7 +25,8 @@ def run_batch(options: BatchOptions, echo: bool) -> dict[str, Any]:
     out = Path(options.out) if options.out else new_run_path("batch-", ".jsonl")
     if out.exists() and not options.resume:
         raise UserError(f"{out} exists: add --resume, or choose another --out")
-    finished = read_results(out, requests) if out.exists() else []
+    model = locate(options.model).resolve()
+    finished = read_results(out, model, requests) if out.exists() else []
     engine = Engine(*load_source(options), requests, options, finished)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.touch(exist_ok=options.resume)
@@ -31,8 +34,9 @@ def run_batch(options: BatchOptions, echo: bool) -> dict[str, Any]:
     with LiveText(echo) as live:
 
         def deliver(result: dict[str, Any]) -> None:
+            result["request"] = fingerprint(model, requests[result["index"]])
             append_result(out, result)
-            live.write(json.dumps({k: x for k, x in result.items() if k != "token_ids"}) + "\n")
+            live.write(json.dumps({k: x for k, x in result.items() if k not in UNSHOWN}) + "\n")
 
         report = engine.run(deliver, lambda stats: live.meter(stats.meter))
     note(summary(report))

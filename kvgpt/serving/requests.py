@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvgpt.errors import UserError
-from kvgpt.files import parse_object, read_text
+from kvgpt.files import digest, parse_object, read_text
 from kvgpt.options import Decoding, build
 from kvgpt.tokenizer import require_unicode
 
@@ -24,7 +24,7 @@ class Request:
 
 
 def parse_requests(rows: Iterable[tuple[str, dict[str, Any]]], defaults: Decoding) -> list[Request]:
-    shared = {item.name: getattr(defaults, item.name) for item in fields(Decoding)}
+    shared = defaults.only(Decoding)
     requests = []
     for name, row in rows:
         row = {key.strip().lower(): value for key, value in row.items()}
@@ -50,16 +50,22 @@ def read_requests(path: Path, defaults: Decoding) -> list[Request]:
     return parse_requests(((name, parse_object(line, name)) for name, line in named), defaults)
 
 
-def read_results(path: Path, requests: list[Request]) -> list[dict[str, Any]]:
+def fingerprint(model: object, request: Request) -> str:
+    return digest([str(model), request.prompt, vars(request.settings)])
+
+
+def read_results(path: Path, model: object, requests: list[Request]) -> list[dict[str, Any]]:
     """What an interrupted run finished. A last line that was cut short is removed."""
     *lines, cut = path.read_bytes().split(b"\n")
     rows = [parse_object(line.decode("utf-8-sig", "replace"), path) for line in lines]
-    prompts = {index: request.prompt for index, request in enumerate(requests)}
+    expected = {index: fingerprint(model, request) for index, request in enumerate(requests)}
     ours = all(
-        "token_ids" in r and prompts.get(r.get("index", -1)) == r.get("prompt") for r in rows
+        "token_ids" in r and expected.get(r.get("index", -1)) == r.get("request", "") for r in rows
     )
     if not ours or not b'{"index"'.startswith(cut[:8]):
-        raise UserError(f"{path} does not hold results of these requests: choose another --out")
+        raise UserError(
+            f"{path} does not hold results of this model and these requests: choose another --out"
+        )
     os.truncate(path, path.stat().st_size - len(cut))
     return rows
 

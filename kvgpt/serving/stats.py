@@ -15,6 +15,7 @@ from kvgpt.units import format_bytes
 class Stats:
     scheduler: Scheduler
     start: float = field(default_factory=time.perf_counter)
+    warmup_seconds: float = 0.0  # left out of every time and rate
     tokens: int = 0
     prefill_tokens: int = 0
     finished: int = 0
@@ -29,7 +30,7 @@ class Stats:
 
     @property
     def seconds(self) -> float:
-        return time.perf_counter() - self.start
+        return time.perf_counter() - self.start - self.warmup_seconds
 
     def token(self, arrival: int, done: bool) -> None:
         now, last = self.seconds, self.last_token.pop(arrival, None)
@@ -64,6 +65,7 @@ class Stats:
             "tokens": self.tokens,
             "prefill_tokens": self.prefill_tokens,
             "seconds": self.seconds,
+            "warmup_seconds": self.warmup_seconds,
             "tokens_per_second": self.tokens / self.seconds,
             "seconds_to_first_token": spread(self.first_token),
             "seconds_between_tokens": spread(self.gaps),

@@ -1,4 +1,4 @@
-"""16-bit storage with fp32 arithmetic, for CPUs that only emulate 16-bit products."""
+"""Steer plain model.py away from PyTorch's slow kernels. The results stay the same."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.device import is_native
@@ -15,6 +16,8 @@ PRODUCTS = {F.linear, F.scaled_dot_product_attention, torch.einsum, torch.matmul
 
 
 class _Widen(TorchFunctionMode):
+    """16-bit storage with fp32 arithmetic, for CPUs that only emulate 16-bit products."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
@@ -33,7 +36,11 @@ class _Widen(TorchFunctionMode):
         return out.to(self.dtype) if any(map(narrow, args)) else out
 
 
-def widened(model: GPT) -> AbstractContextManager[Any]:
+def good_kernels(model: GPT) -> AbstractContextManager[Any]:
     weight = model.embed.weight
+    if weight.is_cuda:  # not cuDNN's attention, which plans afresh for every new length
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
     emulated = weight.device.type == "cpu" and not is_native(weight.device, weight.dtype)
     return _Widen(weight.dtype) if emulated else nullcontext()
