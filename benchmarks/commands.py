@@ -93,16 +93,10 @@ def main() -> None:
             "--json",
         ]
         compiling = json.loads(timed_process(forced, env=cold)[1])["warmup_seconds"]
-        ours = usual(
-            *KVGPT,
-            "generate",
-            SMOLLM2,
-            "--prompt",
-            "Once upon a time",
-            "--max-new-tokens",
-            50,
-            "--ignore-eos",
-        )
+        answer = [*KVGPT, "generate", SMOLLM2, "--prompt", "Once upon a time", "--ignore-eos"]
+        answer += ["--max-new-tokens", "50"]
+        ours = usual(*answer)
+        plain = usual(*answer, "--no-compile")  # what a machine with nothing compiled yet gets
         theirs = usual(sys.executable, "-c", TRANSFORMERS)
         headlines = [
             ("--help", against(usual(*KVGPT, "train", "--help"), 0.5, " s", lower=True)),
@@ -114,6 +108,7 @@ def main() -> None:
                 f"{ours:.1f} s to transformers' {theirs:.1f}: "
                 f"{against(ours / theirs, 0.5, lower=True)}",
             ),
+            ("before any compiling", f"{plain:.1f} s: {against(plain / theirs, 0.5, lower=True)}"),
         ]
         print(facts(headlines), flush=True)
         seconds: dict[str, list[str]] = {name: [] for name in jobs(1, "")}

@@ -206,6 +206,7 @@ def script(*command: str) -> NoReturn:
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
+    gc.set_threshold(50_000)  # importing torch makes many objects, and next to no garbage
     code = run([*command, *sys.argv[1:]])
     gc.freeze()  # collecting torch's objects at exit takes a noticeable moment, for nothing
     sys.exit(code)

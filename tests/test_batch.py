@@ -56,7 +56,7 @@ def ids(result):
 )
 def test_each_request_gets_the_tokens_it_gets_alone(rows, pool, shape, fast):
     model = tiny(**shape)
-    alone = [generate(model, BYTES, row["prompt"], seed=3, **row).completions for row in rows]
+    alone = [generate(model, BYTES, seed=3, **row).completions for row in rows]
     assert ids(served(model, rows, pool, compile=fast)) == [
         c.token_ids for found in alone for c in found
     ]

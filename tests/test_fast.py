@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvgpt import model as model_py
 from kvgpt.batch import batch
 from kvgpt.fast import compiler, stepper
-from kvgpt.fast.tape import record
+from kvgpt.fast.tape import narrow_copies, record
 from kvgpt.fast.training import speed_up
 from kvgpt.generate import generate
 from kvgpt.load import load
@@ -195,9 +195,18 @@ def test_an_edit_that_cannot_be_recorded_runs_plainly_and_says_why(monkeypatch, 
 
 
 def test_a_fast_path_that_disagrees_is_dropped(monkeypatch, capsys):
-    monkeypatch.setattr("kvgpt.fast.tape.record", lambda step: lambda: step() + 1)
+    monkeypatch.setattr("kvgpt.fast.tape.record", lambda step, _: lambda: step() + 1)
     assert ids(tiny(), compile=True) == ids(tiny(), compile=False)
     assert "differ from the plain path" in capsys.readouterr().err
+
+
+@torch.inference_mode()
+def test_weights_that_bf16_holds_exactly_are_read_as_bf16_with_the_same_results():
+    model, tokens = tiny(torch.bfloat16).float(), random_tokens(2, 1)
+    model.head.weight[5, 5] = 0.1  # this one it does not hold
+    narrow = narrow_copies(model)
+    assert (len(narrow), model.head.weight.data_ptr() in narrow) == (9, False)
+    assert record(lambda: model(tokens), narrow)().equal(record(lambda: model(tokens))())
 
 
 def test_buckets_change_as_the_text_grows():

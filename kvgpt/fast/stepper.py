@@ -53,9 +53,13 @@ def choose_paths(
         pays = steps * (layers * 40e-6 + cache_bytes / 2e12) > 30
         kernel = force or pays or paged  # without it, a paged cache is copied at every step
         return [CUDA_COMPILED] * bool(force or pays) + [CUDA_TRITON] * kernel + [CUDA_GRAPH, PLAIN]
-    cost = (0.6 if _kernels_marker().exists() else 13) + layers * 0.01
-    pays = paged or steps * (layers * 3e-4 + cache_bytes / 2e10) > cost
-    return [CPU_GRAPH] * bool(force or pays) + [PLAIN]
+    read = cache_bytes + sum(weight.nbytes for weight in model.parameters()) / 2
+    gain = steps * (layers * 3e-4 + read / 2e10) - layers * 0.01 - 0.6
+    if force or paged or gain > (0 if _kernels_marker().exists() else 10):
+        return [CPU_GRAPH, PLAIN]
+    if gain > 0:
+        note("run once with --compile (10 s), and requests like this will be faster from then on")
+    return [PLAIN]
 
 
 def bucket(length: int, path: str) -> int:
@@ -94,6 +98,7 @@ class Stepper:
         self.warmup_seconds = 0.0
         self.runner = model  # or a handle on it with compiled blocks
         self.pool: Any = None
+        self.narrow: dict[int, Tensor] = {}
         self.reason = ""  # why the last path was given up
 
     @property
@@ -154,7 +159,8 @@ class Stepper:
                 return _Recording(fixed, cuda.capture(step, self.pool))
         if not _kernels_marker().exists():
             note("compiling the CPU kernels, once for this machine")
-        from kvgpt.fast.tape import record
+        from kvgpt.fast.tape import narrow_copies, record
 
+        self.narrow = self.narrow or narrow_copies(self.model)
         _kernels_marker().touch()
-        return _Recording(fixed, record(step))
+        return _Recording(fixed, record(step, self.narrow))

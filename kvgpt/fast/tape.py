@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvgpt.device import free_memory
 from kvgpt.fast import cpu_kernels as kernels
 from kvgpt.fast import simd
 from kvgpt.fast.masks import additive
@@ -101,9 +102,10 @@ def _simple(*tensors: Any) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, share: bool) -> None:
+    def __init__(self, share: bool, narrow: dict[int, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Instruction | Callable[[], object]] = []
+        self.narrow = narrow
         self.share = share  # compute a repeated result (each layer's mask) only once
         self.results: dict[Any, Any] = {}
         self.scratch: dict[int, Tensor] = {}
@@ -304,7 +306,8 @@ class Recorder(TorchDispatchMode):
         shape, dtype = (*x.shape[:-1], N), x.dtype
         if x.dtype != torch.float32 or not x.is_contiguous():
             x = self.rowwise(kernels.COPY, torch.empty(x.shape), x)
-        y = torch.empty(shape)
+        y, twin = torch.empty(shape), self.narrow.get(weight.data_ptr())
+        weight = twin if twin is not None and twin.shape == weight.shape else weight
         self.emit(kernels.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
         if bias is not None:
             y = self.rowwise(kernels.ADD, torch.empty(shape, dtype=dtype), y, bias)
@@ -368,17 +371,34 @@ def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
         out.copy_(x)
 
 
-def record(step: Callable[[], Tensor], share: bool = True) -> Callable[[], Tensor]:
+def narrow_copies(model: torch.nn.Module) -> dict[int, Tensor]:
+    """bf16 copies, by address, of the fp32 matrices that bf16 holds exactly.
+
+    Most published weights are bf16. Reading them so gives the same results from half the bytes.
+    """
+
+    def exact(weight: Tensor) -> bool:
+        bits = weight.detach().numpy().view(np.uint32)
+        return not any(np.bitwise_or.reduce(x, axis=None) & 0xFFFF for x in (bits[0], bits))
+
+    found = [w for w in model.parameters() if w.ndim == 2 and w.dtype == torch.float32 and exact(w)]
+    fits = sum(weight.nbytes for weight in found) < free_memory(torch.device("cpu"))
+    return {weight.data_ptr(): weight.bfloat16() for weight in found if fits}
+
+
+def record(
+    step: Callable[[], Tensor], narrow: dict[int, Tensor] | None = None, share: bool = True
+) -> Callable[[], Tensor]:
     """Run `step` once, and return a function that repeats it on its inputs' current values."""
     threads = torch.get_num_threads()
     numba.set_num_threads(_threads())
     torch.set_num_threads(threads)  # both libraries may share one OpenMP pool
-    recorder = Recorder(share)
+    recorder = Recorder(share, narrow or {})
     try:
         with recorder, _NoPeeking():
             out = step()
     except _SharedResultChangedError:
-        return record(step, share=False)
+        return record(step, narrow, share=False)
     recorder.build(out)
     calls: list[Any] = []
     for native, run in groupby(recorder.steps, lambda step: isinstance(step, Instruction)):
