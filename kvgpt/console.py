@@ -119,17 +119,29 @@ class LiveText:
     def meter(self, status: Callable[[], str]) -> None:
         if not self.live or time.monotonic() - self.drawn < 0.05:
             return
-        from rich.cells import chop_cells
-        from rich.console import Group
         from rich.text import Text
 
-        lines = self.line.expandtabs().split("\n")
-        *finished, self.line = lines[:-1] + (chop_cells(lines[-1], self.console.width) or [""])
-        above = [Text(self.line, no_wrap=True)] if self.shared and self.echo else []
-        self.live.update(Group(*above, Text(status(), style="dim")), refresh=not finished)
+        # Wrap here: a line that the terminal wraps cannot be erased for the next redraw.
+        *finished, self.line = self._wrapped(self.line)
+        above = [self.line] if self.shared and self.echo else []
+        meter = ("\n".join(self._wrapped(status())), "dim")
+        shown = Text.assemble(*(f"{line}\n" for line in above), meter, no_wrap=True)
+        self.live.update(shown, refresh=not finished)
         if finished:
             self.console.print("\n".join(finished), soft_wrap=True)
         self.drawn = time.monotonic()
+
+    def _wrapped(self, text: str) -> list[str]:
+        from rich.cells import chop_cells
+
+        lines = []
+        for line in text.expandtabs().split("\n"):
+            while len(parts := chop_cells(line, self.console.width)) > 1:
+                end = parts[0].rfind(" ") + 1 or max(1, len(parts[0]))
+                lines.append(line[:end])
+                line = line[end:]
+            lines.append(line)
+        return lines
 
     def __exit__(self, *_: object) -> None:
         if self.live:

@@ -39,6 +39,8 @@ def checked(kind: type, name: str, value: object) -> Any:
         raise UserError(f"there is no setting {name!r}: {advice}")
     if isinstance(value, str | Path):  # one item may stand for a list of one
         value = [str(value)] if get_origin(_bare_hints(kind)[name]) is list else str(value)
+    elif isinstance(value, float) and value.is_integer():  # as in 1e4, or from a spreadsheet
+        value = int(value)
     elif isinstance(value, list | tuple):
         value = [str(item) if isinstance(item, Path) else item for item in value]
     try:

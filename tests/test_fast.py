@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import quick_options, random_tokens, tiny
+from conftest import process, quick_options, random_tokens, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -207,6 +207,21 @@ def test_weights_that_bf16_holds_exactly_are_read_as_bf16_with_the_same_results(
     narrow = narrow_copies(model)
     assert (len(narrow), model.head.weight.data_ptr() in narrow) == (9, False)
     assert record(lambda: model(tokens), narrow)().equal(record(lambda: model(tokens))())
+
+
+def test_the_kernels_leave_the_thread_count_alone():
+    code = "import torch, kvgpt.fast.tape; print(torch.get_num_threads())"
+    assert process("-c", code, env={"OMP_NUM_THREADS": "1"}).stdout.strip() == "1"
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@torch.inference_mode()
+def test_attention_that_is_shared_among_threads(rows):
+    q, k, v = (torch.randn(rows, 1, n, 64, generator=torch.manual_seed(n)) for n in (5, 999, 999))
+    mask = torch.arange(999) < torch.arange(rows)[:, None, None, None] * 40 + 3
+    replay = record(lambda: F.scaled_dot_product_attention(q, k, v, mask))
+    mask[0, ..., :700] = True
+    torch.testing.assert_close(replay(), F.scaled_dot_product_attention(q, k, v, mask))
 
 
 def test_buckets_change_as_the_text_grows():

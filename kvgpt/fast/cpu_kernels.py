@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
+import torch
 
 from kvgpt.fast.simd import (
     BF16,
@@ -48,6 +49,11 @@ AHEAD = 32  # keys that are prefetched before they are needed
 INF = float("inf")
 
 Job = tuple[int, int, int, int, int, int]  # the last arguments of `score` and `mix`
+# Starting Numba's threads resets the size of the OpenMP pool, which PyTorch shares.
+_threads = torch.get_num_threads()
+numba.get_num_threads()
+torch.set_num_threads(_threads)
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -409,7 +415,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     Operands: parts, scaled q, mask, keys (data, scales, table), values (likewise), scratch.
     """
     _, splits, _, G, S, D = operand(instruction, -1)
-    q, mask = operand(instruction, 1), operand(instruction, 2)
+    q, mask, splits = operand(instruction, 1), operand(instruction, 2), max(1, splits)
     tiles, value_kind = (S + TILE - 1) // TILE, operand(instruction, 6).kind
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
         tiles -= 1
@@ -445,7 +451,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
 def merge(instruction: int) -> None:
     """Join each head's stretches into its first: that one's values become the result."""
     _, splits, heads, G, _, D = operand(instruction, -1)
-    parts = operand(instruction, 0)
+    parts, splits = operand(instruction, 0), max(1, splits)
     for head in range(heads):
         for g in range(G):
             first = parts.address + head * parts.s1 + 4 * g * (D + 16)
@@ -476,8 +482,8 @@ def execute(instruction: int, thread: int, threads: int) -> None:
         merge(instruction)
     else:
         parts, scratch = operand(instruction, 0), row(operand(instruction, 9), 0, 0, thread)
-        for item in range(thread, heads * splits, threads):
-            head, split = divmod(item, splits)
+        for item in range(thread, heads * max(1, splits), threads):
+            head, split = divmod(item, max(1, splits))
             b, h = divmod(head, parts.s0 // parts.s1)
             attend_part(instruction, b, h, split, row(parts, b, h, split), scratch)
 

@@ -337,7 +337,8 @@ class Recorder(TorchDispatchMode):
         scale = D**-0.5 if scale is None else scale
         scaled = self.rowwise(kernels.MUL, torch.empty(q.shape), q, scale)
         splits = threads if 8 * threads > B * KV else 1  # with few heads, threads share each
-        parts = torch.empty(B, KV, splits, 4 * fours * (16 + DV))
+        splits *= B * KV * G * S * D >= THREADED_FROM  # 0: one thread does it all
+        parts = torch.empty(B, KV, max(1, splits), 4 * fours * (16 + DV))
         size = (1 + fours) * bias.shape[-1] + 4 * kernels.AHEAD
         scratch = self.scratch.setdefault(size, torch.empty(threads, size))
         streams = [
@@ -390,9 +391,7 @@ def record(
     step: Callable[[], Tensor], narrow: dict[int, Tensor] | None = None, share: bool = True
 ) -> Callable[[], Tensor]:
     """Run `step` once, and return a function that repeats it on its inputs' current values."""
-    threads = torch.get_num_threads()
     numba.set_num_threads(_threads())
-    torch.set_num_threads(threads)  # both libraries may share one OpenMP pool
     recorder = Recorder(share, narrow or {})
     try:
         with recorder, _NoPeeking():
