@@ -41,7 +41,9 @@ def main() -> None:
             seconds, out = timed_process([*command, f"{folder}/fitted", *["--data", text] * given])
             before, mean, fitted = known[name], known[key], losses(json.loads(out)["out"], text)
         for kind, a, b, c in zip(("held out", "other kind"), before, mean, fitted, strict=True):
-            share = against(100 * (c - a) / (b - a), goal, "%", lower=True)
+            added = 100 * (c - a) / (b - a)  # the target is for text like the calibration text
+            aimed = given and kind == "held out"
+            share = against(added, goal, "%", lower=True) if aimed else f"{added:.0f}%"
             row = [
                 name,
                 heads,

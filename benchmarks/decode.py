@@ -88,14 +88,12 @@ def main() -> None:
         for rival in rivals:
             rival.close()
         found[case] = {name: f"{rate:,.1f}" for name, rate in rates.items() if rate}
-        for peer_name, goal in zip(("transformers", "llama.cpp"), goals, strict=True):
-            if best := max(
-                (x for name, x in rates.items() if name.startswith(peer_name)), default=0
-            ):
+        # The targets are for the same dtype. An emulated one is slow, so fp32 is shown as well.
+        sides = ("transformers, bfloat16", "llama.cpp", "transformers, float32")
+        for side, goal in zip(sides, (*goals, 0), strict=True):
+            if best := max((x for name, x in rates.items() if name.startswith(side)), default=0):
                 ratio = rates["kvgpt"] / best
-                found[case][f"to the best {peer_name}"] = (
-                    against(ratio, goal) if goal else f"{ratio:.2f}x"
-                )
+                found[case][f"to {side}"] = against(ratio, goal) if goal else f"{ratio:.2f}x"
         note(f"{case}: {found[case]}")
     names = sorted(
         {name for column in found.values() for name in column}, key=lambda n: n.startswith("to ")

@@ -7,8 +7,6 @@ import argparse
 import gc
 from statistics import median
 
-import psutil
-
 from benchmarks.common import SMOLLM2, against
 from kvgpt.console import facts
 from kvgpt.corpus import prepare
@@ -19,6 +17,22 @@ from kvgpt.load import load
 from kvgpt.options import Data, GenerateOptions
 
 CONTEXT, NEW = 4096, 32
+
+
+def footprint(generator: Generator, prompt: list[int]) -> tuple[int, int, int]:
+    """The cache's bytes; with the process's growth in a prefill of one token; and in decoding."""
+    sizes: list[int] = []
+
+    def mark() -> None:
+        sizes.append(peak_memory(generator.device))
+        reset_peak_memory(generator.device)
+        sizes.append(peak_memory(generator.device))
+
+    mark()
+    report = generator.run([prompt], lambda r, *_: None if r.decode_tokens else mark())
+    mark()
+    held = report.cache_bytes_allocated
+    return held, held + sizes[2] - sizes[1], held + sizes[4] - sizes[3]
 
 
 def main() -> None:
@@ -35,10 +49,7 @@ def main() -> None:
         generators.append(generator := Generator(model, tokenizer, options, 1, CONTEXT + NEW))
         generator.run([prompt])
         gc.collect()
-        reset_peak_memory(generator.device)
-        before = psutil.Process().memory_info().rss
-        held = generator.run([prompt]).cache_bytes_allocated  # the prompt is still cached
-        extra.append((held, max(0, peak_memory(generator.device) - before)))
+        extra.append(footprint(generator, prompt))
     turns = [[g.run([prompt]).decode_tokens_per_second for g in generators] for _ in range(15)]
     slow, fast = map(median, zip(*turns, strict=True))
     rows = [
@@ -48,10 +59,8 @@ def main() -> None:
             f"{against(100 * (packed / plain - 1), 1, '%', lower=True)}",
         ),
         ("allocated", f"{100 * extra[1][0] / extra[0][0]:.1f}%"),
-        (
-            "at the peak of decoding",
-            against(100 * sum(extra[1]) / extra[0][0], 55, "%", lower=True),
-        ),
+        ("peak in prefill", against(100 * extra[1][1] / extra[0][0], 55, "%", lower=True)),
+        ("peak in decode", against(100 * extra[1][2] / extra[0][0], 55, "%", lower=True)),
         ("decode", f"{slow:.1f} to {fast:.1f} tokens/s: {against(fast / slow, 1)}"),
     ]
     print(facts(rows))

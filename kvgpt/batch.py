@@ -61,7 +61,9 @@ class Engine:
         memory = parse_bytes(options.cache_memory)
         count = memory // block_bytes
         require_memory(memory, self.device, "the pool", "lower --cache-memory")
-        self.blocks = BlockManager(count, size)
+        windows = [attn.window for attn in model.attentions()]
+        window = max(windows) if all(windows) and not options.reserve else 0
+        self.blocks = BlockManager(count, size, window)
         reserve = min(self.context, model.config.context) if options.reserve else 0
         self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
         self.results = {(row["index"], row["sample"]): row for row in finished}

@@ -42,9 +42,7 @@ def target_config(config: GPTConfig, n_kv_head: int) -> GPTConfig:
 
 
 @torch.no_grad()
-def merge_heads(
-    model: GPT, n_kv_head: int, method: str, text: Tensor, steps: int = 0, seed: int = 0
-) -> GPT:
+def merge_heads(model: GPT, n_kv_head: int, method: str, text: Tensor, seed: int = 0) -> GPT:
     """A new model; `model` is left as it is. `text` (rows, T + 1) is for the fitted method."""
     config = target_config(model.config, n_kv_head)
     layers = [Heads.of(model, layer) for layer in range(config.n_layer)]
@@ -58,7 +56,7 @@ def merge_heads(
     seen = observe(frozen, text[: -(-OBSERVED_TOKENS // (text.shape[1] - 1))])
     layers = [fitted(x, *streams, config) for x, streams in zip(layers, seen, strict=True)]
     converted = rebuilt(model, config, layers)
-    refit(converted, frozen, text[:, :-1], steps)
+    refit(converted, frozen, text[:, :-1])
     return converted
 
 
@@ -98,9 +96,7 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     rows = -(-options.calibration_tokens // context) if options.method == "fitted" else 0
     text, held_out = calibration_text(model, tokenizer, options, rows, context)
     note(f"converting by the {options.method} method")
-    converted = merge_heads(
-        model, options.n_kv_head, options.method, text, options.refit_steps, options.seed
-    )
+    converted = merge_heads(model, options.n_kv_head, options.method, text, options.seed)
     result: dict[str, Any] = {"out": str(out), "method": options.method}
     for when, which in (("before", model), ("after", converted)):
         result[f"loss_{when}"] = evaluate(which, tokenizer, held_out, context, HELD_OUT_TOKENS).loss

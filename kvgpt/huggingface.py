@@ -20,7 +20,7 @@ from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.stock import is_stock
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import assemble, read_tensors, skeleton, write_tensors
+from kvgpt.weights import assemble, in_one_block, read_tensors, skeleton, write_tensors
 
 CLASSES = {
     "gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
@@ -183,13 +183,12 @@ def import_model(folder: Path, dtype: torch.dtype) -> GPT:
         if any(not x.is_floating_point() or x.itemsize < 2 for x in parts):
             raise UserError(f"{theirs[0]} in {folder} is quantised, which model.py cannot compute")
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        weights[name] = (weight.T if transposed else weight).to(dtype).contiguous()
-    if (head := stored.get("lm_head.weight")) is not None and head.to(dtype).equal(
-        weights["embed.weight"]
-    ):
+        weights[name] = weight.T if transposed else weight
+    if (head := stored.get("lm_head.weight")) is not None and head.equal(weights["embed.weight"]):
         del stored["lm_head.weight"]
     if extra := [key for key in stored if not NOT_WEIGHTS.fullmatch(key)]:
         raise UserError(f"{folder} has a weight that model.py has no use for: {extra[0]}")
+    weights = dict(zip(weights, in_one_block(list(weights.values()), dtype), strict=True))
     return assemble(config, weights, folder)
 
 

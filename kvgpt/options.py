@@ -437,7 +437,5 @@ class ConvertOptions(Data, Loading):
     out: str | None = None
     """A new folder. Default: one under runs/."""
     calibration_tokens: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
-    refit_steps: Natural = 16
-    """Gradient steps on each layer's attention, in the fitted method."""
     seed: Natural = 0
     device: str | None = None

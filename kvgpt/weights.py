@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -51,6 +52,20 @@ def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT
         detail = " ".join(str(error).split())[:400]
         raise UserError(f"the weights in {name} do not fit model.py's model. {detail}") from None
     return model.eval()
+
+
+def in_one_block(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Copies, side by side in one NumPy array, for which Linux gives huge pages.
+
+    Those are quicker to fill, and to stream through at every step.
+    """
+    sizes = [-(-x.numel() * dtype.itemsize // 64) * 64 for x in tensors]  # whole cache lines
+    block = np.empty(sum(sizes) + 64, np.uint8)
+    parts = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
+    return [
+        torch.from_numpy(part).view(dtype)[: x.numel()].view(x.shape).copy_(x.detach())
+        for x, part in zip(tensors, parts, strict=False)
+    ]
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -62,10 +62,11 @@ def test_each_request_gets_the_tokens_it_gets_alone(rows, pool, shape, fast):
     ]
 
 
-def test_a_full_pool_pauses_and_nothing_changes():
+@pytest.mark.parametrize("window", [0, 21])
+def test_a_full_pool_pauses_and_nothing_changes(window):
     rows = [{"prompt": f"request {i}", "max_new_tokens": 40, "ignore_eos": True} for i in range(6)]
     rows += [rows[0] | {"num_beams": 3, "max_new_tokens": 16}] * 2
-    tight, roomy = served(tiny(), rows, 72), served(tiny(), rows, 2000)
+    tight, roomy = (served(tiny(window=window), rows, tokens) for tokens in (72, 2000))
     assert (tight["preemptions"] > 0, roomy["preemptions"]) == (True, 0)
     assert ids(tight) == ids(roomy)
     assert tight["cache_bytes_allocated"] == 72 * PER_TOKEN
@@ -78,6 +79,15 @@ def test_samples_and_beams_share_the_prompt(setting):
     )
     assert result["prefill_tokens"] == 80
     assert result["saved_by_sharing"] > 0.6
+
+
+def test_blocks_behind_a_window_are_freed():
+    model, settings = tiny(window=8), {"max_new_tokens": 90, "ignore_eos": True}
+    result = served(model, [{"prompt": str(i)} for i in range(8)], 8 * 12, **settings)
+    assert (result["peak_concurrency"], result["preemptions"]) == (8, 0)
+    assert (
+        ids(result)[7] == generate(model, BYTES, "7", seed=3, **settings).completions[0].token_ids
+    )
 
 
 def test_chats_at_once_agree_with_size():

@@ -39,7 +39,7 @@ def test_the_same_head_count_changes_nothing(method):
 @pytest.mark.parametrize("design", DESIGNS)
 def test_identical_heads_merge_exactly(design, method):
     model = with_twins(design, [(0, 1), (2, 3), (4, 5)])
-    converted = merge_heads(model, 3, method, TEXT, steps=4)
+    converted = merge_heads(model, 3, method, TEXT)
     assert converted.new_cache(1, 1).nbytes * 2 == model.new_cache(1, 1).nbytes
     unchanged(model, converted)
 

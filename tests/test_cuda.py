@@ -3,10 +3,9 @@
 import pytest
 import torch
 from conftest import quick_options, tiny
-from test_fast import SHAPES, biased_scores, ids
+from test_fast import SHAPES, batch_ids, biased_scores, ids
 
-from kvgpt.batch import batch
-from kvgpt.fast.stepper import CUDA_COMPILED, CUDA_GRAPH
+from kvgpt.fast.stepper import CUDA_COMPILED, CUDA_GRAPH, CUDA_TRITON
 from kvgpt.generate import generate
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.train import train
@@ -33,20 +32,8 @@ def test_an_edit_reaches_the_compiled_paths(monkeypatch):
     model = tiny(device=CUDA)
     expected, _ = ids(model, cache=False)
     assert ids(model, compile=True) == (expected, CUDA_COMPILED)
-    requests = [{"prompt": "hello there"}, {"prompt": "a"}]
-    served = batch(
-        model,
-        Tokenizer(),
-        requests,
-        max_new_tokens=12,
-        temperature=0,
-        compile=True,
-        cache_memory="1MB",
-    )
-    assert ([row["token_ids"] for row in served["completions"]], served["path"]) == (
-        expected,
-        CUDA_COMPILED,
-    )
+    assert batch_ids(model) == (expected, CUDA_COMPILED)
+    assert batch_ids(model, None) == (expected, CUDA_TRITON)
 
 
 def test_16_bits_and_an_8_bit_cache_stay_compiled_across_buckets():

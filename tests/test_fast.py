@@ -33,6 +33,12 @@ def ids(model, **settings):
     return [row.token_ids for row in report.completions], report.path
 
 
+def batch_ids(model, force=True):
+    settings = {"max_new_tokens": 12, "temperature": 0, "compile": force, "cache_memory": "1MB"}
+    served = batch(model, Tokenizer(), [{"prompt": "hello there"}, {"prompt": "a"}], **settings)
+    return [row["token_ids"] for row in served["completions"]], served["path"]
+
+
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -140,20 +146,7 @@ def test_an_edit_to_attention_reaches_generation_and_batching(monkeypatch):
     edited, _ = ids(model, cache=False)
     assert edited != before
     assert ids(model, compile=True) == (edited, "cpu-graph")
-    requests = [{"prompt": "hello there"}, {"prompt": "a"}]
-    served = batch(
-        model,
-        Tokenizer(),
-        requests,
-        max_new_tokens=12,
-        temperature=0,
-        compile=True,
-        cache_memory="1MB",
-    )
-    assert ([row["token_ids"] for row in served["completions"]], served["path"]) == (
-        edited,
-        "cpu-graph",
-    )
+    assert batch_ids(model) == (edited, "cpu-graph")
 
 
 @pytest.mark.parametrize("edit", [False, True])

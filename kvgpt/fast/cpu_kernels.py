@@ -46,6 +46,7 @@ ROW = 6 * 8  # bytes
 INSTRUCTION = (1 + OPERANDS) * ROW
 TILE = 16  # keys; a stretch is a whole number of tiles
 AHEAD = 32  # keys that are prefetched before they are needed
+PREFETCH = 512  # bytes ahead, in each stream of weights
 INF = float("inf")
 
 Job = tuple[int, int, int, int, int, int]  # the last arguments of `score` and `mix`
@@ -229,14 +230,13 @@ def bmm(instruction: int, thread: int, threads: int) -> None:
 
 
 @inline
-def dot_8_by_1(w: int, stride: int, kind: int, x: int, n: int, ahead: int) -> Vec:
-    """Eight rows of w times the fp32 vector x, while prefetching as many bytes from `ahead`."""
+def dot_8_by_1(w: int, stride: int, kind: int, x: int, n: int) -> Vec:
+    """Eight rows of w, `stride` bytes apart, times the fp32 vector x."""
     a = b = c = d = e = f = g = h = splat(0.0)
     size = size_of(kind)
     for i in range(0, n, 8):
-        if ahead:
-            for line in range(size):
-                prefetch(ahead + 8 * i * size + 64 * line)
+        for line in range(size):  # the rows take turns, so that each cache line is asked for once
+            prefetch(w + ((i >> 3) * size + line & 7) * stride + i * size + PREFETCH)
         at, y = w + i * size, load(x + 4 * i, F32)
         a, b = a + load(at, kind) * y, b + load(at + stride, kind) * y
         c, d = c + load(at + 2 * stride, kind) * y, d + load(at + 3 * stride, kind) * y
@@ -252,7 +252,11 @@ def dot_2_by_4(
     """Two rows of w times four of x (the last repeats if `rows` < 4): each load is used more."""
     a = b = c = d = e = f = g = h = splat(0.0)
     size = size_of(kind)
-    x1, x2, x3 = x + 4 * n, x + 4 * n * min(2, rows - 1), x + 4 * n * min(3, rows - 1)
+    x1, x2, x3 = (
+        x + 4 * n * min(1, rows - 1),
+        x + 4 * n * min(2, rows - 1),
+        x + 4 * n * min(3, rows - 1),
+    )
     for i in range(0, n, 8):
         prefetch(ahead + 2 * i * size)
         u, v = load(w + i * size, kind), load(w + stride + i * size, kind)
@@ -270,14 +274,19 @@ def linear_as(kind: int, instruction: int, thread: int, threads: int) -> None:
     out, x = operand(instruction, 0).address, operand(instruction, 1).address
     weight, blocks = operand(instruction, 2), (N + 7) // 8
     stride = weight.s2
-    for block in range(blocks * thread // threads, blocks * (thread + 1) // threads):
+    first, last = blocks * thread // threads, blocks * (thread + 1) // threads
+    if M == 1:  # memory is the limit, and it is fastest as several long streams side by side
+        start, apart = max(0, min(8 * first, N - 8 * (last - first))), min(last - first, N // 8)
+        for n in range(start, start + min(8 * (last - first), N) - 7 * apart):
+            y = dot_8_by_1(weight.address + n * stride, apart * stride, kind, x, K)
+            for i in range(8):
+                store_one(out + 4 * (n + i * apart), F32, splat(lane(y, i)))
+        return
+    for block in range(first, last):
         n = min(8 * block, N - 8)  # the last block overlaps its neighbour
         w = weight.address + n * stride
         for m in range(0, M, 4):
             to, rows = out + 4 * (m * N + n), min(4, M - m)
-            if rows == 1:
-                store(to, F32, dot_8_by_1(w, stride, kind, x + 4 * m * K, K, w + 8 * stride))
-                continue
             for pair in range(0, 8, 2):
                 at = w + pair * stride
                 y = dot_2_by_4(at, stride, kind, x + 4 * m * K, rows, K, at + 8 * stride, True)
@@ -419,7 +428,11 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     tiles, value_kind = (S + TILE - 1) // TILE, operand(instruction, 6).kind
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
         tiles -= 1
-    start, end = TILE * (tiles * split // splits), TILE * (tiles * (split + 1) // splits)
+    skip = 0
+    while skip < tiles and hidden(mask, b, h, G, TILE * skip):  # and where its window begins
+        skip += 1
+    start = TILE * (skip + (tiles - skip) * split // splits)
+    end = TILE * (skip + (tiles - skip) * (split + 1) // splits)
     n, DV = end - start, operand(instruction, 0).s2 // (16 * ((G + 3) // 4)) - 16  # values' width
     scores = listed + 12 * (n + AHEAD)
     locate(instruction, 3, b, h, start, end, listed)

@@ -25,6 +25,7 @@ from kvgpt.device import free_memory
 from kvgpt.fast import cpu_kernels as kernels
 from kvgpt.fast import simd
 from kvgpt.fast.masks import additive
+from kvgpt.weights import in_one_block
 
 aten = torch.ops.aten
 KINDS = {
@@ -383,8 +384,10 @@ def narrow_copies(model: torch.nn.Module) -> dict[int, Tensor]:
         return not any(np.bitwise_or.reduce(x, axis=None) & 0xFFFF for x in (bits[0], bits))
 
     found = [w for w in model.parameters() if w.ndim == 2 and w.dtype == torch.float32 and exact(w)]
-    fits = sum(weight.nbytes for weight in found) < free_memory(torch.device("cpu"))
-    return {weight.data_ptr(): weight.bfloat16() for weight in found if fits}
+    if sum(weight.nbytes for weight in found) > free_memory(torch.device("cpu")):
+        return {}
+    copies = in_one_block(list(found), torch.bfloat16)
+    return {weight.data_ptr(): copy for weight, copy in zip(found, copies, strict=True)}
 
 
 def record(

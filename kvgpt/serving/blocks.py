@@ -15,11 +15,17 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)  # the block table
     stored: int = 0  # how many of its tokens are in the cache
     names: list[bytes] = field(default_factory=list)  # of its full blocks
+    dropped: int = 0  # its first blocks that have left the window, and are no longer its own
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.dropped :]
 
 
 class BlockManager:
-    def __init__(self, count: int, size: int) -> None:
-        self.count, self.size = count, size
+    def __init__(self, count: int, size: int, window: int = 0) -> None:
+        """`window` is how far back the model can look at all; 0 is no limit."""
+        self.count, self.size, self.window = count, size, window
         self.holders = [0] * count
         # Longest unused first. A free block keeps its contents until it is taken again.
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(count))
@@ -48,12 +54,12 @@ class BlockManager:
 
     def share(self, sequence: Sequence, blocks: list[int], stored: int) -> None:
         sequence.blocks, sequence.stored = list(blocks), stored
-        for block in blocks:
+        for block in sequence.held:
             self.holders[block] += 1
             self.free.pop(block, None)
 
     def fork(self, parent: Sequence) -> Sequence:
-        child = Sequence(list(parent.tokens), names=list(parent.names))
+        child = Sequence(list(parent.tokens), names=list(parent.names), dropped=parent.dropped)
         self.share(child, parent.blocks, parent.stored)
         return child
 
@@ -83,13 +89,19 @@ class BlockManager:
             if name not in self.by_name:
                 self.by_name[name], self.name_of[block] = block, name
         sequence.stored = stored
+        while self.window and (sequence.dropped + 1) * self.size <= stored + 1 - self.window:
+            self._let_go(sequence.blocks[sequence.dropped])  # the mask hides it from now on
+            sequence.dropped += 1
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # so that a prefix outlasts what follows it
-            self.holders[block] -= 1
-            if not self.holders[block]:
-                self.free[block] = None
-        sequence.blocks, sequence.stored = [], 0
+        for block in reversed(sequence.held):  # so that a prefix outlasts what follows it
+            self._let_go(block)
+        sequence.blocks, sequence.stored, sequence.dropped = [], 0, 0
+
+    def _let_go(self, block: int) -> None:
+        self.holders[block] -= 1
+        if not self.holders[block]:
+            self.free[block] = None
 
     def _take(self) -> int:
         block, _ = self.free.popitem(last=False)

@@ -44,7 +44,7 @@ class Stats:
         sequences = [sequence for job in running for sequence in job.sequences]
         self.peak = max(self.peak, len(running))
         self.in_use += blocks.count - len(blocks.free)
-        self.unshared += sum(len(s.blocks) for s in sequences)
+        self.unshared += sum(len(s.blocks) - s.dropped for s in sequences)
         self.empty += sum(max(0, len(s.blocks) - len(s.tokens) / blocks.size) for s in sequences)
 
     def meter(self) -> str:
