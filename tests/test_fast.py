@@ -218,10 +218,10 @@ def test_attention_that_is_shared_among_threads(rows):
 
 
 def test_buckets_change_as_the_text_grows():
-    model, runs = tiny(context=600), []
+    model, runs = tiny(context=1100), []
     for on in (False, True):
         runs.append(
-            generate(model, Tokenizer(), "ab" * 250, max_new_tokens=30, temperature=0, compile=on)
+            generate(model, Tokenizer(), "ab" * 505, max_new_tokens=30, temperature=0, compile=on)
         )
     assert runs[0].completions[0].tokens == runs[1].completions[0].tokens
     assert runs[1].path == "cpu-graph"

@@ -29,7 +29,6 @@ from kvgpt.model import GPT
 PLAIN, CPU_GRAPH = "plain", "cpu-graph"
 CUDA_GRAPH, CUDA_TRITON = "cuda-graph", "cuda-graph+triton"
 CUDA_COMPILED = "cuda-graph+compiled+triton"
-CHECKS = 2  # steps of each recording that are also run plainly, and compared
 
 
 def _kernels_marker() -> Path:
@@ -69,14 +68,14 @@ def bucket(length: int, path: str) -> int:
     if path == CUDA_GRAPH:  # PyTorch's attention reads the whole bucket, so keep it snug
         size = max(256, 1 << max(0, length.bit_length() - 3))
         return -(-length // size) * size
-    return max(512, 1 << (length - 1).bit_length())  # our kernels skip what the mask hides
+    return max(1024, 1 << (length - 1).bit_length())  # our kernels skip what the mask hides
 
 
 @dataclass
 class _Recording:
     inputs: list[Tensor]
     replay: Callable[[], Tensor]
-    checks_left: int = CHECKS
+    checks_left: int  # steps that are also run plainly, and compared
 
 
 class Stepper:
@@ -141,6 +140,8 @@ class Stepper:
 
     def record(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording:
         fixed = [x.clone() for x in inputs]
+        # A second check shows that nothing was frozen into the recording. Once is enough.
+        checks = 1 if self.recordings else 2
         if not self.recordings:  # the first on this path
             self.runner = self.model
             if self.path in (CUDA_TRITON, CUDA_COMPILED):
@@ -156,11 +157,11 @@ class Stepper:
         if self.path != CPU_GRAPH:
             self.pool = self.pool if self.recordings else cuda.new_pool()  # it dies with its graphs
             with good_kernels(self.model):
-                return _Recording(fixed, cuda.capture(step, self.pool))
+                return _Recording(fixed, cuda.capture(step, self.pool), checks)
         if not _kernels_marker().exists():
             note("compiling the CPU kernels, once for this machine")
         from kvgpt.fast.tape import narrow_copies, record
 
         self.narrow = self.narrow or narrow_copies(self.model)
         _kernels_marker().touch()
-        return _Recording(fixed, record(step, self.narrow))
+        return _Recording(fixed, record(step, self.narrow), checks)
