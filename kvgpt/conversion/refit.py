@@ -14,9 +14,9 @@ from kvgpt.console import progress
 from kvgpt.model import GPT, Rotary
 
 RIDGE = 0.03  # how firmly least squares holds on to the weights that it starts from
-# Many models park spare attention on the first token, and every later token depends on it. Without
-# this extra weight, SmolLM2's loss after conversion is more than twice as high.
-FIRST_TOKEN = 30
+# Many models park spare attention on the first token, and every later token depends on it. The
+# calibration text has few first tokens, so more are added, as sequences of one.
+OPENINGS = 1024
 
 
 def _first_input(model: GPT, tokens: Tensor) -> Tensor:
@@ -34,43 +34,56 @@ def _first_input(model: GPT, tokens: Tensor) -> Tensor:
     raise AssertionError("the model never ran its first block")
 
 
-def _run(layer: Any, x: Tensor, *where: Any) -> Tensor:
-    return torch.cat([layer(rows, *where) for rows in x.split(4)])
+class _Batch:
+    """Some sequences on their way through both models."""
 
+    def __init__(self, original: GPT, tokens: Tensor) -> None:
+        pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        self.where, self.rows = (pos, Rotary(original.config, pos), None), 2048 // len(pos[0]) + 1
+        self.ours = self.theirs = _first_input(original, tokens)
+        self.mixed = self.ours  # what our layer gives its output weights
 
-def _importance(x: Tensor) -> Tensor:
-    """How much an error in each token counts. A norm comes next, so errors are relative."""
-    weight = (x.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
-    weight[:, 0] *= FIRST_TOKEN
-    return weight
+    def attend(self, block: Any, source: Any) -> None:
+        mixed = []
+        with block.attn.out.register_forward_pre_hook(lambda _, args: mixed.append(args[0])):
+            self.ours, self.theirs = (
+                torch.cat([x + b.attn(b.attn_norm(x), *self.where) for x in y.split(self.rows)])
+                for b, y in ((block, self.ours), (source, self.theirs))
+            )
+        self.mixed = F.pad(torch.cat(mixed), (0, block.attn.out.bias is not None), value=1.0)
 
+    def equations(self) -> tuple[Tensor, Tensor]:
+        # A norm comes next, so errors are relative.
+        weight = (self.theirs.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
+        return (self.mixed * weight).flatten(0, 1), ((self.theirs - self.ours) * weight).flatten(
+            0, 1
+        )
 
-def _solve_output(attn: Any, x: Tensor, target: Tensor, weight: Tensor, *where: Any) -> Tensor:
-    """The output weights, by least squares. Returns the layer's output with them."""
-    mixed = []
-    with attn.out.register_forward_pre_hook(lambda _, args: mixed.append(args[0])):
-        result = _run(attn, x, *where)
-    inputs = F.pad(torch.cat(mixed), (0, attn.out.bias is not None), value=1.0)
-    a, b = (inputs * weight).flatten(0, 1), ((target - result) * weight).flatten(0, 1)
-    gram = (a.T @ a).double()
-    gram += torch.diag(RIDGE * gram.diagonal() + 1e-6 * gram.diagonal().mean() + 1e-30)
-    change: Tensor = torch.linalg.solve(gram, (a.T @ b).double()).float()
-    attn.out.weight += change[: attn.out.in_features].T
-    if attn.out.bias is not None:
-        attn.out.bias += change[-1]
-    return result + inputs @ change
+    def finish(self, block: Any, change: Tensor) -> None:
+        self.ours, self.theirs = (
+            torch.cat([x + block.mlp(block.mlp_norm(x)) for x in y.split(self.rows)])
+            for y in (self.ours + self.mixed @ change, self.theirs)
+        )
 
 
 @torch.no_grad()
 def refit(model: GPT, original: GPT, tokens: Tensor) -> None:
-    pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    where = pos, Rotary(model.config, pos), None
-    ours = theirs = _first_input(original, tokens)
+    """Correct each layer's output weights by least squares."""
+    everyday = tokens.flatten()[:: max(1, 2 * tokens.numel() // OPENINGS)]
+    rare = torch.linspace(0, model.config.vocab_size - 1, OPENINGS // 2).to(tokens)
+    batches = [_Batch(original, x) for x in (tokens, torch.cat([everyday, rare])[:, None])]
     blocks: Any = zip(model.blocks, original.blocks, strict=True)
     with progress("refitting", len(model.blocks)) as advance:
         for block, source in blocks:
-            theirs = theirs + _run(source.attn, source.attn_norm(theirs), *where)
-            x, target = block.attn_norm(ours), theirs - ours
-            ours = ours + _solve_output(block.attn, x, target, _importance(theirs), *where)
-            ours, theirs = (y + _run(block.mlp, block.mlp_norm(y)) for y in (ours, theirs))
+            for batch in batches:
+                batch.attend(block, source)
+            a, b = map(torch.cat, zip(*(batch.equations() for batch in batches), strict=True))
+            gram, out = (a.T @ a).double(), block.attn.out
+            gram += torch.diag(RIDGE * gram.diagonal() + 1e-6 * gram.diagonal().mean() + 1e-30)
+            change = torch.linalg.solve(gram, (a.T @ b).double()).float()
+            out.weight += change[: out.in_features].T
+            if out.bias is not None:
+                out.bias += change[-1]
+            for batch in batches:
+                batch.finish(block, change)
             advance(1, "")
