@@ -18,11 +18,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing, so that it runs with no network. TEXT=tinyshakespeare.txt adds that target.
+# Measures this GPU and tests it, in under 8 minutes, and writes gpu-report.json.
+# It installs nothing. With no network, name the text: TEXT=tinyshakespeare.txt.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu:
-	$(GPU_PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
-	$(GPU_PYTHON) -m pytest -q tests/test_cuda.py
 	$(GPU_PYTHON) -m benchmarks.gpu $(TEXT)
 
 $(BIN)/python:

@@ -15,20 +15,21 @@ if __name__ == "__main__":  # first, so that --help need not wait for torch
     script("generate")
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvgpt.anatomy import measure
 from kvgpt.completion import Completion
 from kvgpt.device import clock, require_memory
 from kvgpt.errors import UserError
 from kvgpt.fast.paths import PLAIN, choose_paths
 from kvgpt.fast.stepper import Stepper
+from kvgpt.memory import request_bytes
 from kvgpt.model import GPT
 from kvgpt.options import Generating, build
-from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
+from kvgpt.prefill import Reader, context_limit, newer_half
 from kvgpt.prefix import common_prefix
 from kvgpt.report import Report
 from kvgpt.sampling import Sampler
@@ -74,20 +75,17 @@ class Generator:
         self, model: GPT, tokenizer: Tokenizer, options: Generating, rows: int, length: int
     ) -> None:
         self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
-        self.device, config = model.embed.weight.device, model.config
+        self.device = model.embed.weight.device
         self.context = context_limit(model, options.context)
         length, int8 = min(length, self.context), options.int8_cache
         if int8 and not options.cache:
             raise UserError("--int8-cache and --no-cache contradict each other: drop one")
-        needed = rows * config.vocab_size * 16  # logits, and what sampling makes of them
-        needed += measure(model, rows, length, int8) if options.cache else 8 * length**2
-        require_memory(needed, self.device, "this request", "ask for fewer tokens or samples")
+        self.estimate = request_bytes(model, options, rows, length)
+        remedy = "ask for fewer tokens or samples"
+        require_memory(self.estimate, self.device, "this request", remedy)
         self.cache = cache = model.new_cache(rows, length, int8=int8) if options.cache else None
         self.cached: list[list[int]] = []  # the tokens that each row of it holds
         self.sample = Sampler(model, tokenizer)
-        if self.device.type != "cpu":  # so that starting its libraries is not timed as prefill
-            with torch.inference_mode():
-                read_chunk(model, None, [0], 0)
 
         def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor) -> Tensor:
             return model.forward(tokens, pos, cache and cache.view(filled))[:, 0]
@@ -99,19 +97,17 @@ class Generator:
             paths = choose_paths(model, options.compile, new, cache.nbytes, prompt=prompt)
         widest = max(attn.window or length for attn in model.attentions())
         self.step = Stepper(model, step, paths, min(length, widest + 1), int8)
+        self.reader = Reader(model, self.step, options.compile)
 
     def prefill(self, row: int, tokens: list[int]) -> tuple[Tensor, int]:
         """Make a row of the cache hold `tokens`. Returns the next logits, and the count read."""
         old, self.cached[row] = self.cached[row], list(tokens)
-        if self.cache is None:
-            return read_chunk(self.model, None, tokens, 0), len(tokens)
+        if (cache := self.cache) is None:
+            return self.reader.read_uncached(tokens), len(tokens)
         known = common_prefix(old, tokens[:-1])  # in a chat, all the earlier turns
-        if known < len(old) and any(layer.ring for layer in self.cache.view(len(old)).layers):
+        if known < len(old) and any(layer.ring for layer in cache.view(len(old)).layers):
             known = 0  # a ring cannot be rewound: what it overwrote is gone
-        for start in range(known, len(tokens), chunk_size(self.model)):
-            chunk = tokens[start : start + chunk_size(self.model)]
-            filled = self.cache.view(start + len(chunk), slice(row, row + 1))
-            logits = read_chunk(self.model, filled, chunk, start, self.step.attend)
+        logits = self.reader.read(partial(cache.view, rows=slice(row, row + 1)), tokens, known)
         return logits, len(tokens) - known
 
     def copy_row(self, source: int, row: int) -> None:
@@ -134,7 +130,7 @@ class Generator:
                 logits = self.step(max(at) + i + 1, tokens, pos)
             else:  # all the work again, for every token
                 texts = [row.tokens[-p - 1 :] for row, p in zip(rows, at, strict=True)]
-                logits = torch.cat([read_chunk(self.model, None, text, 0) for text in texts])
+                logits = torch.cat([self.reader.read_uncached(text) for text in texts])
             tokens, pos = self.sample(logits, draws[i], self.options), pos + moves
             picked.append(tokens)
             tokens = tokens.clamp(min=0)  # a failed row is reported below, once it is read
@@ -150,7 +146,7 @@ class Generator:
         rows = [Completion(p, self.tokenizer, options, i) for p in prompts for i in range(samples)]
         if len(rows) > 1 or not self.cached:  # idling spoils a row, so only a lone one is kept
             self.cached = [[] for _ in rows]
-        report = Report(self.model, self.cache, rows, self.cached)
+        report = Report(self.model, self.cache, rows, self.cached, self.estimate)
 
         def deliver(new: list[list[int]]) -> None:
             for index, (row, ids) in enumerate(zip(rows, new, strict=True)):
@@ -179,7 +175,7 @@ class Generator:
             report.prompt_tokens_dropped += max(0, len(prompt) - self.context)
         draws = self.tensor([[row.draw()] for row in rows])
         tokens = self.sample(torch.cat(first), draws, options).tolist()
-        report.prefill_seconds = now() - start
+        report.prefill_seconds, report.prefill_path = now() - start, self.reader.ran
         deliver(tokens)
 
         # Decode. A GPU runs several steps ahead, so that it seldom waits for Python.

@@ -29,7 +29,7 @@ from kvgpt.corpus import prepare, training_batch
 from kvgpt.device import choose_dtype, clock, device_name, dtype_name, peak_memory
 from kvgpt.errors import UserError
 from kvgpt.evaluate import evaluate
-from kvgpt.fast.training import speed_up
+from kvgpt.fast.training import choose_path
 from kvgpt.loss import Loss
 from kvgpt.metrics import Metrics, flops_per_token, summary, utilisation
 from kvgpt.optim import Optimizer, schedule
@@ -42,6 +42,7 @@ from kvgpt.plan import (
     load_teacher,
     make_plan,
     new_model,
+    plan_memory,
     training_dtype,
 )
 from kvgpt.weights import count_parameters
@@ -70,7 +71,6 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
     train_text, val_text = corpus.split()
     check_data(plan, train_text, val_text, corpus.checksum)
     steps, rows = count_steps(plan, train_text), options.batch_size // world.size
-    micro_batch = min(rows, options.micro_batch or rows)
 
     def get_batch(step: int) -> Tensor:
         tokens = training_batch(train_text, step, options.batch_size, context, options.seed)
@@ -78,7 +78,9 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         return mine.pin_memory() if device.type == "cuda" else mine
 
     # Model and optimiser.
-    model = new_model(plan, micro_batch, device)
+    teacher = load_teacher(plan, device)
+    memory = plan_memory(plan, rows, len(val_text), dtype, device)
+    model = new_model(plan, device)
     optimizer = Optimizer(model, options, dtype, plan.optimizer)
     step = first_step = plan.saved.latest.step if plan.saved else 0
     step_tokens, flops = options.batch_size * context, flops_per_token(model, context)
@@ -86,11 +88,8 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         f"{count_parameters(model):,} parameters, {attention_kind(model)}; {steps:,} steps "
         f"of {step_tokens:,} tokens from {len(train_text):,}; {device_name(device)}"
     )
-    loss_of, path = speed_up(
-        Loss(model, dtype, load_teacher(plan, device)),
-        get_batch(0)[:micro_batch].to(device),
-        options.compile,
-        flops * step_tokens * steps,
+    loss_of, path, micro_batch, estimate = choose_path(
+        Loss(model, dtype, teacher), get_batch(0), options, memory, steps, step
     )
     parallel_loss_of = world.parallel(loss_of)
     metrics = Metrics(folder if world.lead else None, step)
@@ -119,7 +118,10 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         return loss
 
     def evaluate_and_save(step: int, rate: float) -> dict[str, Any]:
-        score = evaluate(model, plan.tokenizer, val_text, context, options.val_tokens)
+        fused = None if path != "plain" and device.type == "cuda" else False
+        score = evaluate(
+            model, plan.tokenizer, val_text, context, options.val_tokens, compile=fused
+        )
         metrics.add(step=step, val_loss=require_finite(score.loss, step))
         cache_dtype = choose_dtype(options.dtype, device)  # what generate.py would use
         result = {
@@ -132,6 +134,8 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
             "cache_bytes_per_token": measure(model, 1, 1, dtype=cache_dtype),
             "cache_dtype": dtype_name(cache_dtype),
             "peak_memory_bytes": peak_memory(device),
+            "estimated_memory_bytes": estimate,
+            "micro_batch": micro_batch,
             "dtype": dtype_name(dtype),
             "path": path,
             "step": step,
@@ -157,7 +161,7 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         upcoming, start, logged = loader.submit(get_batch, step), clock(device), step
         while step < steps and not signal:
             batch, upcoming = upcoming.result(), loader.submit(get_batch, step + 1)
-            loss = train_step(batch.to(device, non_blocking=True), step)
+            loss = train_step(batch.to(device, non_blocking=device.type == "cuda"), step)
             step, signal = step + 1, world.told_to_stop()
             saving = signal or step == steps or step % options.save_every == 0
             if saving or step % LOG_EVERY == 0 or step == first_step + 1:

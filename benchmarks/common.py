@@ -21,4 +21,5 @@ def timed_process(command: list[Any], cwd: Path | None = None, **more: Any) -> t
 
 def against(value: float, target: float, unit: str = "x", lower: bool = False) -> str:
     met = value <= target if lower else value >= target
-    return f"{value:,.4g}{unit} (target {target:,g}{unit}: {'met' if met else 'MISSED'})"
+    shown = f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return f"{shown}{unit} (target {target:,g}{unit}: {'met' if met else 'MISSED'})"

@@ -21,7 +21,6 @@ from kvgpt.device import device_name, is_native
 from kvgpt.generate import Generator
 from kvgpt.load import load
 from kvgpt.options import GenerateOptions
-from kvgpt.prefill import read_chunk
 
 TARGETS = {"1x64": (2.5, 1.0), "1x4096": (6, 1.5), "8x2048": (6, 2)}  # to transformers, llama.cpp
 NEW, ROUNDS, PREFILL = 48, 3, 512
@@ -58,7 +57,7 @@ def main() -> None:
             ]
         if not found:  # prefill, and proof that the peer runs the same model
             with torch.inference_mode():
-                logits = read_chunk(model, None, prompt, 0)[0].float().numpy()
+                logits = model(torch.tensor([prompt]))[0, -1].float().numpy()
             if any(np.corrcoef(logits, rival.logits)[0, 1] < 0.99 for rival in rivals):
                 raise SystemExit("llama.cpp's logits are not ours")
             rates = {"kvgpt": ours.run([prompt]).prefill_tokens_per_second}

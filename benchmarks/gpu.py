@@ -1,89 +1,119 @@
-"""The GPU targets, on random weights and with no network. `make gpu` runs this after the tests.
+"""Measure and test a GPU in under 8 minutes, and write a report to send us. This is `make gpu`.
 
-python -m benchmarks.gpu [TINY_SHAKESPEARE.txt]
+    python -m benchmarks.gpu [TINY_SHAKESPEARE.txt]
+
+Each part is a process of its own, so that one failure cannot spoil the others. The report is
+rewritten after each. It holds the card, the software's versions, the figures and any errors.
 """
 
 import argparse
-import gc
 import json
+import platform
+import subprocess
+import sys
 import tempfile
-from dataclasses import replace
-from importlib.util import find_spec
+import time
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-import torch
+import psutil
 
-from benchmarks.common import against
+from kvgpt import ROOT, __version__
 from kvgpt.console import note, table
-from kvgpt.device import device_name, free_memory
-from kvgpt.lab.bench import SHAPES, bandwidth, rates
-from kvgpt.options import TrainOptions
-from kvgpt.train import train
-from kvgpt.weights import random_model
+from kvgpt.files import write_json
 
-CUDA = torch.device("cuda")
-Row = tuple[str, str, str]
-
-
-def small_decode() -> list[Row]:
-    model = random_model(replace(SHAPES["smollm2"], context=1024), CUDA, torch.bfloat16)
-    r = rates(model, 128, 1, 256, compile=True)
-    ours = r["decode_tokens_per_second"]
-    rows = [("SmolLM2's shape, 1 row", against(ours, 1200, " tokens/s"), r["path"])]
-    if not find_spec("transformers"):
-        return [*rows, ("to compiled transformers", "not measured: it is not installed", "")]
-    from benchmarks.peer_transformers import decode_rate, twin
-
-    theirs = decode_rate(twin(model, torch.bfloat16), model.new_cache(1, 128), 256, static=True)
-    return [*rows, ("to compiled transformers", against(ours / theirs, 2), "")]
+TOTAL_SECONDS = 465
+# The parts of gpu_parts.py, each with the most seconds that it may take. The tests get the rest.
+PARTS = {
+    "machine": 30,
+    "first_run": 60,
+    "small_decode": 90,
+    "large_decode": 120,
+    "training": 120,
+    "shakespeare": 90,
+    "transformers": 120,
+}
+LEAST_FOR_TESTS = 45
 
 
-def large_decode() -> list[Row]:
-    name = "Llama 3.1 8B's shape, 14 rows of 32,000"
-    if free_memory(CUDA) < 79e9:
-        return [(name, "not measured: it needs 80 GB", "")]
-    limit = bandwidth(CUDA)
-    model = random_model(replace(SHAPES["llama-8b"], context=32_768), CUDA, torch.bfloat16)
-    r = rates(model, 32_000, 14, 64, compile=True)
-    share = 100 * r["bytes_per_step"] * r["decode_tokens_per_second"] / 14 / limit
-    return [(name, f"{against(share, 80, '%')} of {limit / 1e12:.2f} TB/s", r["path"])]
+def run(command: list[str], seconds: float) -> tuple[str | None, str]:
+    """What went wrong, if anything, and the output. Paths are left out: the report is shared."""
+    problem = None
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
+        child = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            if code := child.wait(max(0, seconds)):
+                problem = f"failed with exit code {code}"
+        except subprocess.TimeoutExpired:
+            problem = f"stopped after {max(0, seconds):.0f} s"
+        finally:
+            if child.poll() is None:
+                parent = psutil.Process(child.pid)
+                for process in [*parent.children(recursive=True), parent]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+                child.wait()
+        log.seek(0)
+        output = log.read()
+    for path, name in [(sys.prefix, "PYTHON"), (ROOT, "KVGPT"), (Path.home(), "HOME")]:
+        output = output.replace(str(path), name)
+    return problem, output[-20_000:]
 
 
-def training(text: Path | None) -> list[Row]:
+def measure(part: str, text: Path | None, seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        # The rate does not depend on the text, so bytes stand in for GPT-2's tokens.
-        offline = {"data": [], "tokenizer": "bytes", "set": ["vocab_size=50304"], "plot": False}
-        options = TrainOptions.from_file(
-            "gpt2-124m", out=f"{folder}/a", steps=12, val_tokens=1, **offline
-        )
-        r = train(options)
-        rows = [
-            ("training at 124M", against(r["tokens_per_second"], 450_000, " tokens/s"), r["path"])
-        ]
-        if not (text and text.exists()):
-            return [*rows, ("Shakespeare", "not measured: name the text", "")]
-        options = TrainOptions.from_file("shakespeare", out=f"{folder}/b", data=text, plot=False)
-        r = train(options)
-        log = map(json.loads, Path(folder, "b", "metrics.jsonl").read_text().splitlines())
-        loss, step = min((row["val_loss"], row["step"]) for row in log if "val_loss" in row)
-        seconds = step * options.batch_size * options.shape()["context"] / r["tokens_per_second"]
-        both = f"{against(loss, 1.47, '', lower=True)} in {against(seconds, 20, ' s', lower=True)}"
-        return [*rows, ("Shakespeare", both, r["path"])]
+        result = Path(folder, "result.json")
+        command = [sys.executable, "-m", "benchmarks.gpu_parts", part, str(result)]
+        problem, output = run([*command, str(text.resolve())] if text else command, seconds)
+        rows = json.loads(result.read_text()) if result.exists() else []
+    return {"rows": rows, "problem": problem, "output": output}
+
+
+def test(seconds: float) -> dict[str, Any]:
+    pytest = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=line", "--show-capture=no"]
+    problem, output = run([*pytest, "tests/test_cuda.py"], seconds)
+    counts = {word: output.count(f" {word.upper()} ") for word in ("passed", "failed", "skipped")}
+    measured = ", ".join(f"{count} {word}" for word, count in counts.items())
+    rows = [{"name": "the CUDA tests", "measured": measured, "path": ""}]
+    return {"rows": rows, "problem": problem, "output": output}
+
+
+def versions() -> dict[str, str]:
+    wanted = {"torch", "triton", "triton-windows", "transformers"}
+    found = {d.name: d.version for d in metadata.distributions() if d.name in wanted}
+    system = f"{platform.system()} {platform.machine()}"
+    return {"kvgpt": __version__, "python": platform.python_version(), "system": system} | found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", type=Path)
-    text = parser.parse_args().text
-    if not torch.cuda.is_available():
-        raise SystemExit("there is no CUDA GPU here")
-    rows: list[Row] = []
-    for part in (large_decode, small_decode, lambda: training(text)):
-        rows += part()
-        note(str(rows[-1]))
-        gc.collect()
-        torch.cuda.empty_cache()
-    print(table([f"{device_name(CUDA)}, torch {torch.__version__}", "measured", "path"], rows))
+    parser.add_argument("text", nargs="?", type=Path, help="Default: it is downloaded.")
+    parser.add_argument("--out", type=Path, default=Path("gpu-report.json"))
+    args, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
+    parts: dict[str, dict[str, Any]] = {}
+    for part in [*PARTS, "tests"]:
+        note(f"running {part}")
+        start = time.monotonic()
+        if part == "tests":
+            parts[part] = test(deadline - start)
+        else:
+            seconds = min(PARTS[part], deadline - start - LEAST_FOR_TESTS)
+            parts[part] = measure(part, args.text, seconds)
+        parts[part]["seconds"] = round(time.monotonic() - start, 1)
+        if part == "machine" and parts[part]["problem"]:
+            raise SystemExit(parts[part]["output"].strip() or parts[part]["problem"])
+        write_json(args.out, {"versions": versions(), "parts": parts})
+
+    rows = []
+    for part, result in parts.items():
+        rows += [[row["name"], row["measured"], row["path"]] for row in result["rows"]]
+        if result["problem"]:
+            rows.append([part, result["problem"], ""])
+    print(table(["", "measured", "path"], rows))
+    note(f"\nthe report is {args.out}")
+    raise SystemExit(any(result["problem"] for result in parts.values()))
 
 
 if __name__ == "__main__":

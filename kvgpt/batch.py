@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,25 @@ from torch import Tensor
 
 from kvgpt.anatomy import measure
 from kvgpt.completion import Completion
-from kvgpt.device import require_memory
+from kvgpt.device import peak_memory, require_memory
 from kvgpt.errors import UserError
 from kvgpt.fast.paths import choose_paths
-from kvgpt.fast.stepper import Stepper
+from kvgpt.fast.stepper import READ_IN_PLACE, Stepper, widest_bucket
+from kvgpt.memory import generation_bytes
 from kvgpt.model import GPT
 from kvgpt.options import Serving, build
-from kvgpt.prefill import chunk_size, context_limit, newer_half, read_chunk
+from kvgpt.prefill import Reader, chunk_size, context_limit, newer_half
 from kvgpt.sampling import Sampler
 from kvgpt.serving.beams import Beams
 from kvgpt.serving.blocks import BlockManager, Sequence
+from kvgpt.serving.passes import into_passes, padded_rows
 from kvgpt.serving.pool import Pool
 from kvgpt.serving.requests import Request, parse_requests
 from kvgpt.serving.scheduler import Job, Scheduler
 from kvgpt.serving.stats import Stats
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.units import format_bytes, parse_bytes
+from kvgpt.weights import weight_bytes
 
 Result = dict[str, Any]
 
@@ -42,12 +46,6 @@ def batch(
     options = build(Serving, settings)
     rows = ((f"request {number}", row) for number, row in enumerate(requests, 1))
     return Engine(model, tokenizer, parse_requests(rows, options), options).run(on_result)
-
-
-def padded_rows(rows: int) -> int:
-    """1, 2, 4, 8, 12, 16, 24, 32, 48 ...: few sizes, so that few steps have to be recorded."""
-    unit = max(4, 1 << max(0, rows.bit_length() - 2))
-    return rows if rows <= 2 else -(-rows // unit) * unit
 
 
 class Engine:
@@ -95,32 +93,54 @@ class Engine:
                     if not completion.finish_reason:
                         self.scheduler.add(job)
 
+        jobs = self.scheduler.waiting
+        self.longest = max((job.longest for job in jobs), default=1)
+        rows = min(options.max_running, count, sum(job.width for job in jobs))
+        longest_prompt = max((len(job.sequences[0].tokens) for job in jobs), default=1)
+        chunk = min(longest_prompt, chunk_size(model))
+        working = generation_bytes(model, rows, chunk, self.longest, copied=True)
+        self.estimate = count * block_bytes + working
+        require_memory(self.estimate, self.device, "this batch", "lower --cache-memory")
         self.pool = pool = Pool(model, count, size, int8)
         self.sample = Sampler(model, tokenizer)
-        self.longest = max((job.longest for job in self.scheduler.waiting), default=1)
 
         def step(model: GPT, filled: int, tokens: Tensor, pos: Tensor, tables: Tensor) -> Tensor:
             return model.forward(tokens, pos, pool.view(tables, filled))[:, 0]
 
-        steps = sum(row.remaining for _, _, row, _ in self.work.values())
-        paths = choose_paths(model, options.compile, steps, 0, paged=True)
-        self.step = Stepper(model, step, paths, self.longest, int8)
+        lengths = [row.remaining for _, _, row, _ in self.work.values()]
+        steps = max([sum(lengths) // options.max_running, *lengths])  # at the least
+        paths = choose_paths(model, options.compile, steps, paged=True)
+        self.step = Stepper(model, step, paths, self.longest, int8, paged=True)
+        self.reader = Reader(model, self.step, options.compile)
 
-    def tables(self, sequences: list[Sequence]) -> Tensor:
-        tables = np.zeros((len(sequences), self.blocks.blocks_for(self.longest)), np.int64)
+    def tables(self, sequences: list[Sequence], length: int) -> Tensor:
+        """Each one's blocks, as far as they hold its first `length` positions."""
+        tables = np.zeros((len(sequences), self.blocks.blocks_for(length)), np.int64)
         for row, sequence in zip(tables, sequences, strict=True):
             row[: len(sequence.blocks)] = sequence.blocks[: len(row)]
         return torch.from_numpy(tables).to(self.device)
 
     def decode(self, sequences: list[Sequence]) -> Tensor:
+        """The next logits of every sequence, in their order."""
+        room = self.pool.slots_per_pass(copied=self.step.path not in READ_IN_PLACE)
+        passes = into_passes([s.stored + 1 for s in sequences], self.step.rounded, room)
+        if len(passes) == 1:
+            logits = self.decode_pass(sequences)
+        else:
+            logits = self.model.embed.weight.new_empty(len(sequences), self.model.config.vocab_size)
+            for rows in passes:
+                logits[rows] = self.decode_pass([sequences[row] for row in rows])
+        for sequence in sequences:
+            self.blocks.mark_stored(sequence, sequence.stored + 1)
+        return logits
+
+    def decode_pass(self, sequences: list[Sequence]) -> Tensor:
         filler = min(sequences, key=lambda s: s.stored)  # a repeat rewrites the same numbers
         rows = sequences + [filler] * (padded_rows(len(sequences)) - len(sequences))
         inputs = torch.tensor([[s.tokens[-1], s.stored] for s in rows], device=self.device)
         filled = max(s.stored for s in rows) + 1
-        logits = self.step(filled, inputs[:, :1], inputs[:, 1:], self.tables(rows))
-        for sequence in sequences:
-            self.blocks.mark_stored(sequence, sequence.stored + 1)
-        return logits[: len(sequences)]
+        tables = self.tables(rows, min(widest_bucket(filled), self.longest))
+        return self.step(filled, inputs[:, :1], inputs[:, 1:], tables)[: len(sequences)]
 
     def advance(self, jobs: list[Job], logits: Tensor) -> None:
         """Give every job its next token."""
@@ -175,10 +195,9 @@ class Engine:
             finish(arrival)  # it asked for no tokens
         while scheduler.running or scheduler.waiting:
             for sequence, end in scheduler.prefills():
-                cache = self.pool.view(self.tables([sequence]), end)
-                chunk = sequence.tokens[sequence.stored : end]
-                read_chunk(self.model, cache, chunk, sequence.stored, self.step.attend)
-                stats.prefill_tokens += len(chunk)
+                cache_for = partial(self.pool.view, self.tables([sequence], end))
+                self.reader.read(cache_for, sequence.tokens[:end], sequence.stored)
+                stats.prefill_tokens += end - sequence.stored
             jobs, copies = scheduler.decodes()
             stats.step()
             if jobs:
@@ -205,4 +224,7 @@ class Engine:
             "cache_bytes_allocated": self.pool.memory.nbytes,
             "blocks": self.blocks.count,
             "path": self.step.ran,
+            "prefill_path": self.reader.ran,
+            "peak_memory_bytes": peak_memory(self.device),
+            "estimated_memory_bytes": weight_bytes(self.model) + self.estimate,
         }

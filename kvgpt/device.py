@@ -13,6 +13,8 @@ import torch
 from kvgpt.errors import UserError
 from kvgpt.units import counted, format_bytes
 
+HOST = torch.device("cpu")
+
 
 def choose_device(name: str | None = None) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -102,7 +104,16 @@ def free_memory(device: torch.device) -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its machine
     cap = limit.read_text().strip() if limit.exists() else ""
     available = psutil.virtual_memory().available
+    if device.type == "mps":  # it shares the machine's memory, and may use only part of it
+        spare = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
+        allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        return min(available + spare, allowed)
     return min(available, int(cap)) if cap.isdecimal() else available
+
+
+def scratch_budget(device: torch.device) -> int:
+    """The bytes that a passing copy of part of a cache may take. Larger work is done in parts."""
+    return 2**25 if device.type == "cpu" else 2**28
 
 
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:

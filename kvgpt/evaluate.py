@@ -12,6 +12,7 @@ from kvgpt.corpus import Split
 from kvgpt.errors import UserError
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.paths import Paths, choose_paths
+from kvgpt.fast.prompts import PromptPath
 from kvgpt.loss import rows_per_chunk
 from kvgpt.model import GPT
 from kvgpt.tokenizer import Tokenizer
@@ -24,6 +25,10 @@ class Score:
     perplexity: float
     tokens: int
     path: str
+
+
+def tokens_per_batch(device: torch.device) -> int:
+    return 2048 if device.type == "cpu" else 16_384
 
 
 @torch.no_grad()
@@ -48,31 +53,30 @@ def evaluate(
     starts = np.arange(whole) * context
     if max_tokens and whole * context > max_tokens:
         starts, rest = starts[np.linspace(0, whole - 1, -(-max_tokens // context), dtype=int)], 0
-    rows = max(1, (2048 if device.type == "cpu" else 16_384) // context)
+    rows = max(1, tokens_per_batch(device) // context)
     batches = [(starts[i : i + rows], context) for i in range(0, len(starts), rows)]
     batches += [(np.array([whole * context]), rest)] * bool(rest)
     tokens, nats, size, was_training = len(starts) * context + rest, 0.0, 0, model.training
     model.eval()
-    # Only the CPU has a faster way to read text. The windows cost as much as this one prompt.
-    force, prompt = compile if device.type == "cpu" else False, math.isqrt(tokens * context)
-    paths = Paths(model, choose_paths(model, force, 0, 0, prompt=prompt))
-    with (
-        quiet(not show_progress),
-        progress("evaluating", tokens) as advance,
-        good_kernels(model, attend=paths.attend),
-    ):
+    # The windows cost as much as this one prompt.
+    paths = Paths(model, choose_paths(model, compile, 0, prompt=math.isqrt(tokens * context)))
+    prompts = PromptPath(model, paths, compile)
+    prompts.warm_up()
+    with quiet(not show_progress), progress("evaluating", tokens) as advance:
         for at, length in batches:
             window = text.windows(at, length + 1)
             batch = torch.from_numpy(window).to(device)
             cache = model.new_cache(len(at), length, int8=True) if int8_cache else None
-            features = model.features(batch[:, :-1], 0, cache).flatten(0, 1)
-            step = rows_per_chunk(model)
+            with prompts.kernels(batch.numel()):
+                features = model.features(batch[:, :-1], 0, cache).flatten(0, 1)
+            step = rows_per_chunk(model.config, device)
             for x, y in zip(features.split(step), batch[:, 1:].flatten().split(step), strict=True):
-                nats += F.cross_entropy(model.logits(x).float(), y, reduction="sum").item()
+                with good_kernels(model):
+                    nats += F.cross_entropy(model.logits(x).float(), y, reduction="sum").item()
             size += tokenizer.count_bytes(window[:, 1:].ravel().tolist())
             advance(len(features), "")
     model.train(was_training)
     loss = nats / tokens
     return Score(
-        loss, nats / math.log(2) / max(size, 1), math.exp(min(loss, 700)), tokens, paths.ran
+        loss, nats / math.log(2) / max(size, 1), math.exp(min(loss, 700)), tokens, prompts.ran
     )

@@ -5,8 +5,9 @@ Only JSON and safetensors are read, so loading a model never runs its code.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,14 @@ from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.stock import is_stock
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import assemble, in_one_block, read_tensors, skeleton, write_tensors
+from kvgpt.weights import (
+    assemble,
+    empty_like_all,
+    read_tensor,
+    skeleton,
+    tensor_names,
+    write_tensors,
+)
 
 CLASSES = {
     "gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
@@ -161,9 +169,9 @@ def _names(model: GPT) -> Iterator[tuple[str, list[str], bool]]:
             raise UserError(f"model.py has a weight, {name}, that Hugging Face models do not")
 
 
-def import_model(folder: Path, dtype: torch.dtype) -> GPT:
-    config, index = import_config(read_json(folder / "config.json")), "model.safetensors.index.json"
-    files = ["model.safetensors"]
+def _stored_weights(folder: Path) -> dict[str, Callable[[], Tensor]]:
+    """For each of their names, a function that reads that weight."""
+    files, index = ["model.safetensors"], "model.safetensors.index.json"
     if not (folder / files[0]).exists():
         if not (folder / index).exists():
             raise UserError(
@@ -172,23 +180,47 @@ def import_model(folder: Path, dtype: torch.dtype) -> GPT:
             )
         shards = dict(read_json(folder / index).get("weight_map") or {}).values()
         files = sorted({Path(str(shard)).name for shard in shards})
-    stored = {key: x for file in files for key, x in read_tensors(folder / file).items()}
+    stored: dict[str, Callable[[], Tensor]] = {
+        key: partial(read_tensor, folder / file, key)
+        for file in files
+        for key in tensor_names(folder / file)
+    }
     if "wte.weight" in stored:  # the first GPT-2 files have no prefix
         stored = {k if k.startswith("lm_") else f"transformer.{k}": x for k, x in stored.items()}
-    weights = {}
-    for name, theirs, transposed in _names(skeleton(config)):
-        if missing := [key for key in theirs if key not in stored]:
-            raise UserError(f"{folder} lacks the weight {missing[0]}")
-        parts = [stored.pop(key) for key in theirs]
-        if any(not x.is_floating_point() or x.itemsize < 2 for x in parts):
-            raise UserError(f"{theirs[0]} in {folder} is quantised, which model.py cannot compute")
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        weights[name] = weight.T if transposed else weight
-    if (head := stored.get("lm_head.weight")) is not None and head.equal(weights["embed.weight"]):
-        del stored["lm_head.weight"]
-    if extra := [key for key in stored if not NOT_WEIGHTS.fullmatch(key)]:
-        raise UserError(f"{folder} has a weight that model.py has no use for: {extra[0]}")
-    weights = dict(zip(weights, in_one_block(list(weights.values()), dtype), strict=True))
+    return stored
+
+
+def _fill(weight: Tensor, parts: list[Tensor], name: str) -> None:
+    """Ours is their parts, stacked."""
+    if any(not x.is_floating_point() or x.itemsize < 2 for x in parts):
+        raise UserError(f"{name} is quantised, which model.py cannot compute")
+    rows = [len(x) if x.ndim and x.shape[1:] == weight.shape[1:] else -1 for x in parts]
+    if min(rows) < 0 or sum(rows) != len(weight):
+        shapes = " + ".join(str(list(x.shape)) for x in parts)
+        raise UserError(f"{name} does not fit config.json: it is {shapes}, not {[*weight.shape]}")
+    for target, part in zip(weight.split(rows), parts, strict=True):
+        target.copy_(part)
+
+
+def import_model(folder: Path, device: torch.device, dtype: torch.dtype) -> GPT:
+    """The weights go from the files to the device one at a time, so the host needs little room."""
+    config = import_config(read_json(folder / "config.json"))
+    stored, shapes = _stored_weights(folder), skeleton(config)
+    sources = list(_names(shapes))
+    wanted = [key for _, theirs, _ in sources for key in theirs]
+    if missing := [key for key in wanted if key not in stored]:
+        raise UserError(f"{folder} lacks the weight {missing[0]}")
+    extra = [key for key in stored.keys() - set(wanted) if not NOT_WEIGHTS.fullmatch(key)]
+    embedding = next(theirs[0] for name, theirs, _ in sources if name == "embed.weight")
+    if "lm_head.weight" in extra and stored["lm_head.weight"]().equal(stored[embedding]()):
+        extra.remove("lm_head.weight")
+    if extra:
+        raise UserError(f"{folder} has a weight that model.py has no use for: {min(extra)}")
+    empty = shapes.state_dict()
+    weights = dict(zip(empty, empty_like_all(list(empty.values()), device, dtype), strict=True))
+    for name, theirs, transposed in sources:
+        parts = [stored[key]().t() if transposed else stored[key]() for key in theirs]
+        _fill(weights[name], parts, f"{theirs[0]} in {folder}")
     return assemble(config, weights, folder)
 
 

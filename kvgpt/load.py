@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kvgpt import checkpoint, huggingface
-from kvgpt.device import choose_device, choose_dtype, require_memory
+from kvgpt.device import HOST, choose_device, choose_dtype, require_memory
 from kvgpt.errors import UserError
 from kvgpt.files import read_json
 from kvgpt.hub import MANIFEST, locate
@@ -45,13 +45,18 @@ def load(
     """A model ready to generate, and its tokenizer. With no name, the newest run."""
     where = choose_device(device)
     precision = choose_dtype(dtype, where)
-    size = count_parameters(skeleton(load_config(name))) * precision.itemsize  # before a download
-    require_memory(size, where, "this model", "use --dtype bfloat16, or a smaller model")
+    shapes = skeleton(load_config(name))  # so that what cannot fit is refused before a download
+    size = count_parameters(shapes) * precision.itemsize
+    remedy = "use a smaller model" if precision.itemsize == 2 else "use --dtype bfloat16"
+    require_memory(size, where, "this model", remedy)
+    if where != HOST:  # each weight passes through the host's memory
+        largest = max(weight.numel() for weight in shapes.parameters()) * precision.itemsize
+        require_memory(largest, HOST, "loading this model", "close other programs")
     path = locate(name)
     if run := run_folder(path):
         model = checkpoint.read_model(run, path == run / "latest", allow_edited)
     else:
-        model = huggingface.import_model(path, precision)
+        model = huggingface.import_model(path, where, precision)
     tokenizer = load_tokenizer(path)
     if not all(0 <= end < model.config.vocab_size for end in tokenizer.eos_ids):
         raise UserError(f"eos_token_id in {path} is outside the vocabulary: {tokenizer.eos_ids}")

@@ -2,21 +2,24 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from kvgpt.model import GPT
+from kvgpt.fast.gpu.steer import steering
+from kvgpt.model import GPT, GPTConfig
 
 # QK norm under autocast has 16-bit inputs and fp32 weights, as it should.
 warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
 
 
-def rows_per_chunk(model: GPT) -> int:
+def rows_per_chunk(config: GPTConfig, device: torch.device) -> int:
     """How many tokens' logits to make at a time."""
-    return max(64, 2 ** (24 if model.embed.weight.is_cpu else 27) // model.config.vocab_size)
+    return max(64, 2 ** (24 if device.type == "cpu" else 27) // config.vocab_size)
 
 
 class Loss(nn.Module):
@@ -26,6 +29,10 @@ class Loss(nn.Module):
         super().__init__()
         self.model, self.dtype = model, dtype
         self.teachers = [teacher.eval().requires_grad_(False)] if teacher else []  # not a child
+        # What the blocks run under. A fast path puts its own choice of kernels here.
+        self.kernels: Callable[[], AbstractContextManager[object]] = nullcontext
+        if model.embed.weight.is_cuda:
+            self.kernels = partial(steering, "masked")
         self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # `score`, compiled
 
     def score(self, features: Tensor, targets: Tensor) -> Tensor:
@@ -33,13 +40,17 @@ class Loss(nn.Module):
             targets = teacher.logits(targets).float().softmax(-1)
         return F.cross_entropy(self.model.logits(features).float(), targets, reduction="sum")
 
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+
     def forward(self, batch: Tensor) -> Tensor:
         inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
-        with torch.autocast(batch.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            features = self.model.features(inputs).flatten(0, 1)
-            for teacher in self.teachers:
-                targets = teacher.features(inputs).flatten(0, 1)
-            rows = rows_per_chunk(self.model)
+        with self.autocast(batch.device):
+            with self.kernels():
+                features = self.model.features(inputs).flatten(0, 1)
+                for teacher in self.teachers:
+                    targets = teacher.features(inputs).flatten(0, 1)
+            rows = rows_per_chunk(self.model.config, batch.device)
             if self.fused or len(features) <= rows:  # compiled code widens logits as it reads them
                 return (self.fused or self.score)(features, targets) / len(features)
             # Each chunk's logits are dropped, and made again for the backward pass.

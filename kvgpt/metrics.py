@@ -59,11 +59,12 @@ def utilisation(flops_per_second: float, device: torch.device) -> float | None:
 
 def summary(r: dict[str, Any]) -> str:
     mfu = f", {r['mfu']:.0%} of the GPU's peak FLOP/s" if r["mfu"] else ""
+    passes = f", with {r['micro_batch']:,} sequences in a pass" if "micro_batch" in r else ""
     return facts([
         ("validation", f"{r['val_loss']:.4f} nats per token, {r['val_bits_per_byte']:.4f} bits per "
                        f"byte, over {r['val_tokens']:,} tokens"),
         ("speed", f"{r['tokens_per_second']:,.0f} tokens/s ({r['path']}){mfu}"),
-        ("peak memory", format_bytes(r["peak_memory_bytes"])),
+        ("peak memory", format_bytes(r["peak_memory_bytes"]) + passes),
         ("cache", f"{r['cache_bytes_per_token']:,} bytes per token "
                   f"in {r.get('cache_dtype', r['dtype'])}"),
         ("saved", f"step {r['step']:,} in {r['out']}"),

@@ -39,6 +39,10 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x
 
 
+def uses_muon(name: str, weight: Tensor) -> bool:
+    return name.startswith("blocks.") and weight.ndim >= 2
+
+
 class Optimizer:
     def __init__(
         self, model: GPT, options: TrainOptions, dtype: torch.dtype,
@@ -54,7 +58,7 @@ class Optimizer:
         self.muon: dict[torch.Size, dict[str, Tensor]] = defaultdict(dict)  # batched by shape
         for name, weight in model.named_parameters():
             self.state[f"mean.{name}"] = torch.zeros_like(weight)
-            if name.startswith("blocks.") and weight.ndim >= 2:
+            if uses_muon(name, weight):
                 self.muon[weight.shape][name] = weight
             else:
                 self.adam[name] = weight

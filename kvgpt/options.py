@@ -183,7 +183,7 @@ class TrainOptions(Shape, Data, Loading, Hardware):
     batch_size: Count = 16
     """Sequences per step, over all processes."""
     micro_batch: Maybe[Count] = None
-    """Sequences per pass on one device; the gradients add up. Default: its whole share."""
+    """Sequences per pass on one device; the gradients add up. Default: what fits a GPU."""
     muon_lr: Maybe[Amount] = None
     """For the blocks' matrices. Default: 0.02, and far lower with --init."""
     adam_lr: Maybe[Amount] = None

@@ -9,14 +9,15 @@ from torch import Tensor
 from kvgpt import checkpoint
 from kvgpt.console import note
 from kvgpt.corpus import Split, choose_tokenizer
-from kvgpt.device import choose_dtype, require_memory
+from kvgpt.device import HOST, choose_dtype, free_memory, require_memory
 from kvgpt.errors import UserError
 from kvgpt.hub import MANIFEST, locate, new_run_path
 from kvgpt.load import load, run_folder
+from kvgpt.memory import TrainingMemory
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Data, TrainOptions, build
 from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import count_parameters, skeleton
+from kvgpt.weights import assemble, count_parameters, skeleton
 
 FRESH_LR = 0.02, 0.02  # Muon, AdamW
 PRETRAINED_LR = 1e-3, 1e-4
@@ -172,27 +173,40 @@ def training_dtype(plan: Plan, device: torch.device) -> torch.dtype:
     return choose_dtype(plan.options.dtype or ("float32" if narrow else None), device)
 
 
-def new_model(plan: Plan, rows: int, device: torch.device) -> GPT:
-    """The model at its starting weights, once it is clear that training it fits in memory."""
-    c = plan.config
-    weights = 16 * count_parameters(skeleton(c))  # with gradients and the optimiser's state
-    activations = 2 * rows * plan.context * c.n_layer * (8 * c.n_embd + 2 * c.mlp_dim)
-    masks = c.n_layer * (c.n_head // c.n_kv_head) * plan.context**2
-    remedy = "lower --micro-batch or --context, or shrink the model"
-    require_memory(
-        weights + activations * (2 if device.type == "cpu" else 1) + masks,
-        device,
-        "training",
-        remedy,
+def plan_memory(
+    plan: Plan, rows: int, val_tokens: int, dtype: torch.dtype, device: torch.device
+) -> TrainingMemory:
+    """What training will take, once it is clear that it fits. `rows` is this process's share."""
+    options, model = plan.options, skeleton(plan.config)
+    windows = any(attn.window for attn in model.attentions())
+    memory = TrainingMemory(
+        model=model,
+        context=plan.context,
+        dtype=dtype,
+        device=device,
+        val_tokens=min(val_tokens, options.val_tokens),
+        builds_masks=device.type != "cuda" or windows or options.compile is False,
+        free=free_memory(device),
+        asked_micro_batch=options.micro_batch,
     )
-    batch = 64 * plan.options.batch_size * plan.context  # its tokens, and where to find them
-    require_memory(batch, torch.device("cpu"), "one batch", "lower --batch-size")
+    compiled = bool(options.compile)
+    needed = memory.peak(memory.micro_batch(rows, compiled), compiled)
+    remedy = "lower --micro-batch or --context, or shrink the model"
+    require_memory(needed, device, "training", remedy)
+    batch = 64 * options.batch_size * plan.context  # its tokens, and where to find them
+    require_memory(batch, HOST, "one batch", "lower --batch-size")
+    return memory
+
+
+def new_model(plan: Plan, device: torch.device) -> GPT:
+    """The model at its starting weights."""
     torch.manual_seed(plan.options.seed)
-    model = GPT(c)
-    if plan.weights:
-        model.load_state_dict(plan.weights)
-        plan.weights.clear()
-    return model.to(device)
+    if not plan.weights:  # made on the host, so that a seed gives one model on every device
+        needed = 4 * count_parameters(skeleton(plan.config))
+        require_memory(needed, HOST, "building the model", "shrink it")
+        return GPT(plan.config).to(device)
+    weights = {name: plan.weights.pop(name).to(device, copy=True) for name in list(plan.weights)}
+    return assemble(plan.config, weights, "the starting model").to(device).train()
 
 
 def load_teacher(plan: Plan, device: torch.device) -> GPT | None:

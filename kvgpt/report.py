@@ -9,6 +9,7 @@ from kvgpt.console import facts, gauge
 from kvgpt.device import device_name, dtype_name, peak_memory
 from kvgpt.model import GPT, KVCache
 from kvgpt.units import counted, format_bytes
+from kvgpt.weights import weight_bytes
 
 
 @dataclass
@@ -17,7 +18,9 @@ class Report:
     cache: KVCache | None
     completions: list[Completion]
     cached: list[list[int]]  # the tokens in each row of the cache
+    estimated_bytes: int  # what the request was expected to take, beside the weights
     path: str = "plain"
+    prefill_path: str = "plain"
     prefill_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_tokens: int = 0
@@ -60,7 +63,7 @@ class Report:
         one_token = self.cache or self.model.new_cache(1, 1, device="meta")
         weight = self.model.embed.weight
         measured = """cache_bytes_used cache_bytes_allocated prefill_tokens_per_second
-            decode_tokens_per_second warmup_seconds path prefill_tokens decode_tokens
+            decode_tokens_per_second warmup_seconds path prefill_path prefill_tokens decode_tokens
             prompt_tokens_dropped context_restarts""".split()  # noqa: SIM905
         return {
             "completions": [row.as_json() for row in self.completions],
@@ -71,6 +74,7 @@ class Report:
             **{name: getattr(self, name) for name in measured},
             "seconds_to_first_token": self.prefill_seconds,
             "peak_memory_bytes": peak_memory(weight.device),
+            "estimated_memory_bytes": weight_bytes(self.model) + self.estimated_bytes,
             "device": device_name(weight.device),
             "dtype": dtype_name(weight.dtype),
         }
@@ -89,7 +93,8 @@ class Report:
             ("prefill", f"{self.prefill_tokens:,} tokens at {self.prefill_tokens_per_second:,.0f}/s"
                         f", first token after {1000 * self.prefill_seconds:,.0f} ms"),
             ("decode", f"{self.decode_tokens:,} tokens at {self.decode_tokens_per_second:,.1f}/s"),
-            ("path", f"{self.path}, {self.warmup_seconds:.1f} s of warm-up"),
+            ("path", f"{self.path} (prefill: {self.prefill_path}), "
+                     f"{self.warmup_seconds:.1f} s of warm-up"),
             ("device", f"{r['device']}, {r['dtype']}"),
             ("peak memory", f"{format_bytes(r['peak_memory_bytes'])} ({scope})"),
         ]  # fmt: skip

@@ -7,6 +7,8 @@ from kvgpt.model import GPT
 from kvgpt.options import Sampling
 from kvgpt.tokenizer import Tokenizer
 
+LOGITS_AT_ONCE = 2**22  # sampling makes several copies of them, and top-p sorts them
+
 
 class Sampler:
     def __init__(self, model: GPT, tokenizer: Tokenizer) -> None:
@@ -25,6 +27,10 @@ class Sampler:
         Each row brings its own random number, so its text does not depend on its neighbours.
         A row whose logits are not finite gets -1: to raise here would mean waiting for the GPU.
         """
+        rows = max(1, LOGITS_AT_ONCE // logits.shape[1])
+        if len(logits) > rows:
+            parts = zip(logits.split(rows), draws.split(rows), strict=True)
+            return torch.cat([self(some, their_draws, settings) for some, their_draws in parts])
         logits = self.usable(logits)
         if settings.temperature < 1e-6:
             top, picked = logits.max(-1, keepdim=True)

@@ -93,7 +93,7 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
     estimated = layout.weights_estimated and not options.weights
     if weights and estimated:
         notes.append("The weights' size is an estimate from the config: --weights overrides it.")
-    gpu = GPUS.get((options.gpu or "").lower())
+    gpu = GPUS.get((options.gpu or "").lower().replace(" ", ""))
     memory = parse_bytes(options.cache_memory) if options.cache_memory else None
     if options.gpu and memory is None:
         if gpu is None and not options.gpu[0].isdecimal():

@@ -1,12 +1,14 @@
 """Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -44,6 +46,10 @@ def count_parameters(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
+def weight_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
 def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT:
     model = skeleton(config)
     try:
@@ -54,25 +60,53 @@ def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT
     return model.eval()
 
 
-def in_one_block(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
-    """Copies, side by side in one NumPy array, for which Linux gives huge pages.
+def empty_like_all(
+    tensors: list[Tensor], device: torch.device, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    """On the CPU they are side by side in one NumPy array, for which Linux gives huge pages.
 
     Those are quicker to fill, and to stream through at every step.
     """
+    if device.type != "cpu":
+        return [torch.empty(x.shape, dtype=dtype or x.dtype, device=device) for x in tensors]
     sizes = [-(-x.numel() * (dtype or x.dtype).itemsize // 64) * 64 for x in tensors]  # whole lines
     block = np.empty(sum(sizes) + 64, np.uint8)
     parts = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
     return [
-        torch.from_numpy(part).view(dtype or x.dtype)[: x.numel()].view(x.shape).copy_(x.detach())
+        torch.from_numpy(part).view(dtype or x.dtype)[: x.numel()].view(x.shape)
         for x, part in zip(tensors, parts, strict=False)
     ]
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def in_one_block(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    copies = empty_like_all(tensors, tensors[0].device, dtype) if tensors else []
+    return [copy.copy_(x.detach()) for copy, x in zip(copies, tensors, strict=True)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            yield file
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing or damaged ({error}): restore it from a copy") from None
+
+
+def tensor_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.keys())
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    """It is mapped from the file on its own, so its pages are given back once it is dropped."""
+    with _opened(path) as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from kvgpt import checkpoint
-from kvgpt.batch import batch
+from kvgpt.batch import Engine, batch
 from kvgpt.errors import UserError
 from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.serving.blocks import BlockManager, Sequence
+from kvgpt.serving.pool import Pool
 from kvgpt.serving.scheduler import Job, Scheduler
 from kvgpt.size import size
 from kvgpt.tokenizer import Tokenizer
@@ -280,3 +281,20 @@ def test_a_newcomer_waits_rather_than_take_blocks_that_others_are_about_to_need(
     rows = [{"prompt": str(i), "max_new_tokens": 14, "ignore_eos": True} for i in range(9)]
     result = served(tiny(), rows, 3 * 16)
     assert (result["peak_concurrency"], result["preemptions"]) == (3, 0)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_step_that_is_cut_into_passes_gives_the_same_tokens(monkeypatch, fast):
+    model, widths, decode_pass = tiny(context=2048), [], Engine.decode_pass
+    rows = [{"prompt": "ab" * n, "max_new_tokens": 6} for n in (2, 600, 5, 40, 1, 3)]
+    rows[2]["num_beams"] = 3
+    whole = ids(served(model, rows, 4000, compile=fast))
+
+    def watched(self, sequences):
+        widths.append(len(sequences) * max(s.stored for s in sequences))
+        return decode_pass(self, sequences)
+
+    monkeypatch.setattr(Engine, "decode_pass", watched)
+    monkeypatch.setattr(Pool, "slots_per_pass", lambda *_, **__: 2048)
+    assert ids(served(model, rows, 4000, compile=fast)) == whole
+    assert max(widths) <= 2048

@@ -19,7 +19,7 @@ from kvgpt.fast.training import speed_up
 from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.loss import Loss
-from kvgpt.prefill import read_chunk
+from kvgpt.prefill import Reader
 from kvgpt.serving.pool import Pool
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.train import train
@@ -38,6 +38,13 @@ def ids(model, **settings):
         model, Tokenizer(), ["hello there", "a"], max_new_tokens=12, temperature=0, **settings
     )
     return [row.token_ids for row in report.completions], report.path
+
+
+def read_chunk(model, cache, tokens, start, attend=None):
+    """With `attend` as a prompt kernel that has already passed its trial."""
+    paths = Paths(model, ["cpu-graph" if attend else "plain"])
+    paths.attention = attend
+    return Reader(model, paths).read(cache.view, tokens, start)
 
 
 def batch_ids(model, force=True):
@@ -166,6 +173,12 @@ def test_any_operation_replays(step):
     torch.testing.assert_close(replay(), step(x))
 
 
+def without_inductor(monkeypatch):
+    """The traced and rewritten graph runs as it is, which is far quicker to prepare."""
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module)
+    torch.compiler.reset()
+
+
 def biased_scores(monkeypatch):
     """An edit to model.py: each head prefers nearer keys by its own amount."""
     rule = model_py.Attention.visible
@@ -189,17 +202,16 @@ def test_an_edit_to_attention_reaches_generation_and_batching(monkeypatch):
 
 
 @pytest.mark.parametrize("edit", [False, True])
-def test_an_edit_to_attention_reaches_compiled_training(monkeypatch, edit):
-    rewritten, swap, compile_ = [], compiler.use_causal_kernel, compiler.compile_function
+def test_an_edit_to_attention_reaches_compiled_training(monkeypatch, request, edit):
+    request.addfinalizer(torch.compiler.reset)
+    rewritten, swap = [], compiler.use_causal_kernel
     monkeypatch.setattr(compiler, "use_causal_kernel", lambda node: rewritten.append(swap(node)))
-    monkeypatch.setattr(
-        compiler, "compile_function", lambda f, rewrite=None, _=None: compile_(f, rewrite, False)
-    )
+    without_inductor(monkeypatch)
     if edit:
         biased_scores(monkeypatch)
     plain, tokens = Loss(tiny(), torch.float32), random_tokens(2, 17)
-    fast, path = speed_up(plain, tokens, True, 0)
-    assert (path, bool(rewritten)) == ("compiled", not edit)
+    fast = speed_up(plain, tokens, "compiled")
+    assert bool(rewritten) == (not edit)
     torch.testing.assert_close(fast(tokens.flip(1)), plain(tokens.flip(1)))
 
 
@@ -213,7 +225,7 @@ def test_a_compiled_run_matches_a_plain_one_and_saves_plain_names(text):
 def test_training_works_with_no_compiler(text, capsys):
     with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",), "fx_graph_cache": False}):
         assert train(quick_options(text, "a", compile=True, n_embd=40))["path"] == "plain"
-    assert "compiled training is not used" in capsys.readouterr().err
+    assert "compiled training is not used: No working C++ compiler" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("scale", [lambda pos: int(pos.max()), lambda pos: pos.tolist()[0][0]])

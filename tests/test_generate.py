@@ -219,3 +219,11 @@ def test_control_characters_cannot_drive_the_terminal(kvgpt, run):
     )
     assert out.startswith(r"\x1b[2J\x9b\r")
     assert all(c in "\n\t" or not (ord(c) < 32 or 127 <= ord(c) < 160) for c in out)
+
+
+def test_sampling_many_rows_in_parts_changes_nothing(monkeypatch):
+    sample, settings = Sampler(tiny(), Tokenizer()), Sampling(top_p=0.9)
+    logits, draws = torch.randn(9, 257, generator=torch.manual_seed(0)), torch.rand(9, 1)
+    whole = sample(logits, draws, settings)
+    monkeypatch.setattr("kvgpt.sampling.LOGITS_AT_ONCE", 600)
+    assert sample(logits, draws, settings).equal(whole)

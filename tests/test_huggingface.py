@@ -67,7 +67,7 @@ def opened(folder):
 def test_import_and_export_keep_the_logits(family, changes):
     theirs, tokens = their_model(family, "in", **changes), random_tokens(2, 40)
     assert Path("in/model.safetensors.index.json").exists()
-    ours = huggingface.import_model(Path("in"), torch.float32)
+    ours = huggingface.import_model(Path("in"), torch.device("cpu"), torch.float32)
     huggingface.export(ours, Tokenizer(), Path("out"))
     for logits in (
         ours(tokens),

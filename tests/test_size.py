@@ -215,3 +215,9 @@ def test_it_never_imports_torch(run):
     code = f"from kvgpt import cli; cli.run(['size', {str(run)!r}])"
     code += "; import sys; print('torch' in sys.modules)"
     assert process("-c", code).stdout.split()[-1] == "False"
+
+
+@pytest.mark.parametrize(("name", "memory"), [("h100", 85_520_809_984), ("RTX 4060", 2**33)])
+def test_a_named_gpu_has_the_memory_that_it_reports(name, memory):
+    answer = size(n_layer=2, n_head=2, head_dim=8, tokens=9, gpu=name, reserve=0, weights="1GB")
+    assert answer["cache_memory_per_gpu"] == memory - 10**9

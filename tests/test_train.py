@@ -229,7 +229,7 @@ def test_the_chunked_loss_has_the_same_gradients(monkeypatch, teacher):
     model, batch, other = tiny(tie_embeddings=True), random_tokens(3, 21), tiny(n_kv_head=1)
     targets = other(batch[:, :-1]).softmax(-1).detach() if teacher else batch[:, 1:]
     plain = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), targets.flatten(0, 1))
-    monkeypatch.setattr(loss, "rows_per_chunk", lambda _: 7)
+    monkeypatch.setattr(loss, "rows_per_chunk", lambda *_: 7)
     chunked = loss.Loss(model, torch.float32, other if teacher else None)(batch)
     torch.testing.assert_close(
         *(torch.autograd.grad(x, list(model.parameters())) for x in (plain, chunked))

@@ -16,7 +16,7 @@ from kvgpt.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize(("job", "interpreted"), [("interpret", "1"), ("build", "0")])
-def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_80_and_90(job, interpreted):
+def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_75_86_and_90(job, interpreted):
     pytest.importorskip("triton")
     done = process(
         Path(__file__).with_name("gpu_free_checks.py"), job, env={"TRITON_INTERPRET": interpreted}

@@ -63,6 +63,9 @@ class Problem:
     A map on rotated keys must commute with the rotation, which leaves one complex factor for
     each pair. That is the same problem D/2 times over, with heads of size 1. So shapes below
     lead with an axis of independent problems: 1 of size D, or D/2 of size 1.
+
+    Sums over the text run on its device. The small matrices that they leave are factorised on the
+    host: a GPU would wait after each one, and most GPUs are slow in float64.
     """
 
     def __init__(self, seen: Seen, rotary: bool, centred: bool) -> None:
@@ -75,12 +78,12 @@ class Problem:
             _pairs(y, -1).permute(2, 1, 0)[..., None] if rotary else y.transpose(0, 1)[None]
             for y in (x, grad)
         )
-        values, vectors = torch.linalg.eigh(grad.mT @ grad.conj())  # (problems, KV, d, d)
+        values, vectors = torch.linalg.eigh((grad.mT @ grad.conj()).cpu())  # (problems, KV, d, d)
         values = values.clamp(min=0) + DAMPING * values.mean() + 1e-30
         self.root = vectors * values.sqrt()[..., None, :] @ vectors.mH
-        weighted = (self.root @ x.mT).flatten(1, 2)
-        self.size = x.shape[-1]
-        self.covariance: Tensor = weighted @ weighted.mH  # (problems, KV * d, KV * d)
+        weighted = (self.root.to(x.device) @ x.mT).flatten(1, 2)
+        self.size, self.device = x.shape[-1], x.device
+        self.covariance: Tensor = (weighted @ weighted.mH).cpu()  # (problems, KV * d, KV * d)
 
     def _of(self, group: tuple[int, ...]) -> Tensor:
         at = [head * self.size + i for head in group for i in range(self.size)]
@@ -104,6 +107,7 @@ class Problem:
         return self._real(basis @ down), self._real(up @ torch.linalg.inv(basis))
 
     def _real(self, maps: Tensor) -> Tensor:
+        maps = maps.to(self.device)
         if not self.rotary:
             return maps[0]
         a, b = (torch.diag_embed(part[..., 0, 0].T) for part in (maps.real, maps.imag))

@@ -79,9 +79,9 @@ def refit(model: GPT, original: GPT, tokens: Tensor) -> None:
             for batch in batches:
                 batch.attend(block, source)
             a, b = map(torch.cat, zip(*(batch.equations() for batch in batches), strict=True))
-            gram, out = (a.T @ a).double(), block.attn.out
+            gram, out = (a.T @ a).cpu().double(), block.attn.out
             gram += torch.diag(RIDGE * gram.diagonal() + 1e-6 * gram.diagonal().mean() + 1e-30)
-            change = torch.linalg.solve(gram, (a.T @ b).double()).float()
+            change = torch.linalg.solve(gram, (a.T @ b).cpu().double()).to(a)
             out.weight += change[: out.in_features].T
             if out.bias is not None:
                 out.bias += change[-1]

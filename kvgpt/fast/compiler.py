@@ -1,84 +1,125 @@
-"""torch.compile for model.py's blocks, with one primitive swapped in the traced graph.
+"""torch.compile for model.py's blocks, with attention swapped in the traced graph.
 
-All layers share one compiled block, which is far quicker to build than the whole model.
+All layers share one compiled block, which is far quicker to build than the whole model. Compiled
+code lasts as long as the process, and serves every model of the same shape.
 """
 
 import copy
 import operator
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from kvgpt.fast.gpu.fused import causal_attention, masked_attention
+from kvgpt.fast.masks import without_repeats
+from kvgpt.fast.packed import attention_arguments, tensors_in
 from kvgpt.files import cache_dir
-from kvgpt.model import GPT
+from kvgpt.model import GPT, LayerCache, Rotary
 
 Rewrite = Callable[[fx.Node], None]  # given each call of scaled_dot_product_attention
+# A decode step is many tiny kernels, so their number decides its time.
+FEWER_KERNELS = {
+    "coordinate_descent_tuning": True,  # one-row products become reductions, which can be fused
+    "combo_kernels": True,  # kernels that do not depend on each other are launched as one
+}
 
 
-def compile_function(function: Any, rewrite: Rewrite | None = None, inductor: bool = True) -> Any:
-    # The default place is a temporary folder, which a restart empties.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
+@dataclass(frozen=True)
+class Backend:
+    """Dynamo reuses compiled code only for an equal backend, which is why this is no closure."""
 
-    def backend(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
-        for node in list(module.graph.nodes):
-            if rewrite and node.target is F.scaled_dot_product_attention:
-                rewrite(node)
-        module.recompile()
-        if not inductor:
-            return module
+    rewrite: Rewrite | None = None
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Tensor]) -> Any:
         from torch._inductor.compile_fx import compile_fx
 
-        # On a GPU, tuning lets Inductor write one-row products as fused reductions.
-        tune = rewrite is use_decode_kernel
-        return compile_fx(module, inputs, config_patches={"coordinate_descent_tuning": tune})
-
-    compiled = torch.compile(function, backend=backend, fullgraph=True)
-    # Each model, batch size and kind of layer is one more version of the same function.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-    return compiled
+        for node in list(module.graph.nodes):
+            if self.rewrite and node.target is F.scaled_dot_product_attention:
+                self.rewrite(node)
+        module.recompile()
+        decoding = self.rewrite is use_decode_kernel and torch.cuda.is_available()
+        return compile_fx(module, inputs, config_patches=FEWER_KERNELS if decoding else {})
 
 
-def compile_blocks(model: GPT, rewrite: Rewrite | None, inductor: bool = True) -> GPT:
+def compile_function(function: Callable[..., Tensor], rewrite: Rewrite | None = None) -> Any:
+    # The default place is a temporary folder, which a restart empties.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
+    # Left to itself, Dynamo makes a size symbolic once it has seen two values of it. A model's
+    # kernels would then depend on which models ran before it.
+    compiled = torch.compile(function, backend=Backend(rewrite), fullgraph=True, dynamic=False)
+
+    def call(*args: Any) -> Any:
+        # Each model, and each kind of layer, is one more version of the same function.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return compiled(*args)
+
+    return call
+
+
+def _run_block(block: nn.Module, *inputs: Any) -> Any:
+    return block.forward(*inputs)
+
+
+class CompiledBlock(nn.Module):
+    def __init__(self, block: nn.Module, run: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.block, self.run = block, run
+
+    def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
+        if cache is not None:
+            _mark_varying(x, pos, rope, cache)
+        return self.run(self.block, x, pos, rope, cache)
+
+
+def _mark_varying(x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache) -> None:
+    """One compiled step serves every length, and every number of rows above one."""
+    vary = torch._dynamo.maybe_mark_dynamic
+    for rows in tensors_in([x, pos, vars(rope)]):
+        vary(rows, 0)
+    for buffer in cache.buffers:
+        vary(buffer, [0, 2])
+    for table in vars(cache).values():
+        if isinstance(table, Tensor):
+            vary(table, [0, 1])
+
+
+def compile_blocks(model: GPT, rewrite: Rewrite | None) -> GPT:
     """A second handle on the same weights, whose blocks are compiled. `model` stays plain."""
+    run = compile_function(_run_block, rewrite)
     twin = copy.copy(model)
     twin._modules = dict(model._modules)
-    blocks = [copy.copy(block) for block in model.blocks]
-    forward = compile_function(type(blocks[0]).forward, rewrite, inductor)
-    for block in blocks:
-        block.forward = forward.__get__(block)
-    twin.blocks = nn.ModuleList(blocks)
+    twin.blocks = nn.ModuleList(CompiledBlock(block, run) for block in model.blocks)
     return twin
 
 
-def _only_masked(node: fx.Node) -> bool:
-    return len(node.args) == 4 and node.args[3] is not None and set(node.kwargs) <= {"scale"}
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """The stacked queries unstacked again, so that flash attention can skip the future."""
-    B, _, T, D = k.shape
-    heads = q.reshape(B, -1, T, D)
-    y = F.scaled_dot_product_attention(heads, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return y.reshape(*q.shape[:3], -1)
+def _swap(node: fx.Node, target: Callable[..., Tensor], *args: Any) -> None:
+    node.target, node.args, node.kwargs = target, args, {}
 
 
 def use_causal_kernel(node: fx.Node) -> None:
     """For training, where the caller has seen that every mask is the plain causal one."""
-    if _only_masked(node):
-        node.target, node.args = causal_attention, node.args[:3]
+    if found := attention_arguments(node.args, node.kwargs):
+        q, k, v, _, scale = found
+        _swap(node, causal_attention, q, k, v, scale)
+
+
+def use_masked_kernel(node: fx.Node) -> None:
+    """For training with any other mask."""
+    if found := attention_arguments(node.args, node.kwargs):
+        _swap(node, masked_attention, *found)
 
 
 def use_decode_kernel(node: fx.Node) -> None:
     """Hand the Triton kernel the cache as it is stored. The dense copy is then dropped."""
-    from kvgpt.fast.triton_attention import decode_attention
-
-    if _only_masked(node):
-        q, k, v, mask = node.args
-        node.target, node.args = decode_attention, (q, mask, *_as_stored(k), *_as_stored(v))
+    if found := attention_arguments(node.args, node.kwargs):
+        q, k, v, mask, scale = found
+        unstacked = q.args[0] if q.target == "reshape" else q
+        _swap(node, _decode_attention, q, unstacked, mask, *_as_stored(k), *_as_stored(v), scale)
         for other in reversed(node.graph.nodes):
             if other.target in (operator.mul, F.embedding) and not other.users:
                 node.graph.erase_node(other)
@@ -95,3 +136,32 @@ def _as_stored(x: Any) -> tuple[Any, Any, Any]:
     if x.target is F.embedding and len(x.args) == 2 and not x.kwargs:
         return x.args[1], None, x.args[0]
     return x, None, None
+
+
+def _decode_attention(q: Tensor, unstacked: Tensor, mask: Tensor, *rest: Any) -> Tensor:
+    mask = without_repeats(mask)
+    if mask.dtype == torch.bool and mask.ndim == unstacked.ndim == 4:
+        # This changes no result, as a NaN query gives NaN under any mask. It makes the mask wait
+        # for what the query is made from, and Inductor then builds both in one kernel.
+        mask = mask | unstacked[:, :1, :1, :1].isnan()
+    out: Tensor = _opaque_kernel(q, mask, *rest)
+    return out
+
+
+# Any strides will do. Without that tag, Inductor may copy the cache to give it other ones.
+@torch.library.custom_op(
+    "kvgpt::decode_attention", mutates_args=(), tags=[torch.Tag.flexible_layout]
+)
+def _opaque_kernel(
+    q: Tensor, mask: Tensor,
+    k: Tensor, k_scales: Tensor | None, k_table: Tensor | None,
+    v: Tensor, v_scales: Tensor | None, v_table: Tensor | None, scale: float | None,
+) -> Tensor:  # fmt: skip
+    from kvgpt.fast.gpu.triton_attention import decode_attention
+
+    return decode_attention(q, mask, k, k_scales, k_table, v, v_scales, v_table, scale)
+
+
+@_opaque_kernel.register_fake
+def _(q: Tensor, mask: Tensor, k: Tensor, scales: Any, table: Any, v: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:3], v.shape[-1])

@@ -2,16 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.device import is_native
-from kvgpt.fast.packed import Unexpanded, as_stored, tensors_in, unpacks
+from kvgpt.fast.gpu.steer import steering
+from kvgpt.fast.packed import (
+    Packed,
+    as_stored,
+    attention_arguments,
+    in_parts,
+    plain_attention,
+    put_off,
+    tensors_in,
+)
 from kvgpt.model import GPT
 
 SDPA = F.scaled_dot_product_attention
@@ -36,24 +45,34 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 class _Steer(TorchFunctionMode):
     def __init__(self, widen: bool, attend: Callable[..., Tensor] | None) -> None:
         super().__init__()
-        self.widen, self.attend = widen, attend  # widen: most CPUs only emulate 16-bit products
-        self.lazy = getattr(attend, "takes_packed", False)
+        self.widen = widen  # most CPUs only emulate 16-bit products
+        self.attend = attend or plain_attention
+        self.takes_packed = getattr(attend, "takes_packed", False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
             return func(*args, **kwargs)
-        if self.lazy and func is Tensor.mul and len(args) == 2 and unpacks(*args):
-            return Unexpanded(*args)
+        if (stand_in := put_off(func, args, kwargs, not self.takes_packed)) is not None:
+            return stand_in
         # One row times a matrix is the case that PyTorch already does well.
         if func not in PRODUCTS or (func is F.linear and args[0].numel() == args[0].shape[-1]):
             return func(*args, **kwargs)
-        if func is SDPA and self.attend and len(args) == 4:
-            func, args = self.attend, [args[0], *map(as_stored, args[1:3]), args[3]]
-        func, first = _linear if func is F.linear else func, next(tensors_in([args, kwargs]))
+        if func is SDPA and (found := attention_arguments(args, kwargs)) and found[0].ndim == 4:
+            q, k, v, mask, scale = found
+            attend = partial(self.attend_part, scale=scale)
+            return in_parts(attend, q, as_stored(k), as_stored(v), mask)
+        return self.product(_linear if func is F.linear else func, *args, **kwargs)
+
+    def attend_part(self, q: Tensor, k: Packed, v: Packed, mask: Tensor, scale: Any) -> Tensor:
+        streams = (x.data if x.scales is None else x for x in (k.gathered(), v.gathered()))
+        return self.product(self.attend, q, *streams, mask, scale=scale)
+
+    def product(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if not self.widen:
             return func(*args, **kwargs)
-        return func(*map(_widen, args), **{k: _widen(x) for k, x in kwargs.items()}).to(first.dtype)
+        dtype = next(tensors_in([args, kwargs])).dtype
+        return func(*map(_widen, args), **{k: _widen(x) for k, x in kwargs.items()}).to(dtype)
 
 
 def _widen(x: Any) -> Any:
@@ -65,10 +84,8 @@ def good_kernels(
 ) -> AbstractContextManager[Any]:
     """`rows` tokens run at once. On a CPU, `attend` stands in for PyTorch's attention."""
     weight = model.embed.weight
-    if weight.is_cuda:  # not cuDNN's attention, which plans afresh for every new length
-        return sdpa_kernel(
-            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        )
+    if weight.is_cuda:
+        return steering("masked")
     emulated = not is_native(weight.device, weight.dtype)
     if not weight.is_cpu or not (rows >= MANY_ROWS or emulated or attend):
         return nullcontext()  # watching every operation would cost more than it gains

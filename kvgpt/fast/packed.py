@@ -1,50 +1,70 @@
 """Keys and values as a cache stores them, for kernels that need no dense copy."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from kvgpt.device import scratch_budget
+from kvgpt.fast.deferred import Deferred, real
 
 
 class Packed(NamedTuple):
-    """Stands for data[table] * scales[table]."""
+    """Stands for data[table] * scales[table], of shape (B, KV, S, D)."""
 
     data: Tensor
     scales: Tensor | None = None
     table: Tensor | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        slots = self.data.shape[:-1] if self.table is None else self.table.shape
+        return *slots, self.data.shape[-1]
 
-class Unexpanded(Tensor):
-    """data * scales, which is worked out only if something reads it as a tensor."""
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.data if self.scales is None else self.scales).dtype
 
-    packed: Packed
-    dense: Tensor | None
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    @property
+    def copied_bytes(self) -> int:
+        """What `expanded` allocates."""
+        gathered = 0 if self.table is None else self.data.itemsize
+        scaled = 0 if self.scales is None else self.scales.itemsize
+        return math.prod(self.shape) * (gathered + scaled)
 
-    def __new__(cls, data: Tensor, scales: Tensor) -> "Unexpanded":
-        self = Tensor._make_wrapper_subclass(cls, data.shape, dtype=torch.result_type(data, scales))
-        self.packed, self.dense = Packed(data, scales), None
-        return self
+    def part(self, index: tuple[slice, slice]) -> "Packed":
+        """Some rows, and some heads of them."""
+        if self.table is not None:
+            return self._replace(table=self.table[index])
+        return Packed(self.data[index], None if self.scales is None else self.scales[index])
+
+    def gathered(self) -> "Packed":
+        if self.table is None:
+            return self
+        scales = None if self.scales is None else F.embedding(self.table, self.scales)
+        return Packed(F.embedding(self.table, self.data), scales)
 
     def expanded(self) -> Tensor:
-        if self.dense is None:
-            self.dense = (self.packed.data * self.packed.scales).contiguous()  # type: ignore[operator]
-        return self.dense
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.expanded, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        data, scales, _ = self.gathered()
+        return data if scales is None else (data * scales).contiguous()
 
 
-def as_stored(x: Tensor) -> Tensor | Packed:
-    """Once expanded, it may have been changed in place."""
-    if isinstance(x, Unexpanded):
-        return x.packed if x.dense is None else x.dense
-    return x
+class Unexpanded(Deferred):
+    """What a paged or 8-bit cache hands to attention."""
+
+    packed: Packed
+
+
+def as_stored(x: Tensor | Packed) -> Packed:
+    if isinstance(x, Packed):
+        return x
+    if isinstance(x, Unexpanded) and x.dense is None:  # once expanded, it may have been changed
+        return x.packed
+    return Packed(real(x))
 
 
 def unpacks(x: Any, scale: Any) -> bool:
@@ -53,10 +73,75 @@ def unpacks(x: Any, scale: Any) -> bool:
     return tensors and x.dtype == torch.int8 and x.ndim == 4 and scale.shape == (*x.shape[:3], 1)
 
 
-def plain_attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's, on keys and values that may have scales (but no table)."""
-    dense: Any = ((x[0] * x[1]).to(q.dtype) if isinstance(x, Packed) else x for x in args)  # type: ignore[operator]
-    return F.scaled_dot_product_attention(q, *dense, **kwargs)
+def put_off(func: Any, args: Any, kwargs: Any, only_large: bool) -> Unexpanded | None:
+    """If this call makes a dense copy of a cache, a stand-in for the copy."""
+    if func is F.embedding and args[0].ndim == 3 and kwargs.get("max_norm") is None:
+        packed = Packed(args[1], None, args[0])
+    elif func is Tensor.mul and len(args) == 2 and unpacks(*args):
+        data, scales = map(as_stored, args)
+        if data.table is not scales.table or data.scales is not None or scales.scales is not None:
+            return None
+        packed = Packed(data.data, scales.data, data.table)
+    else:
+        return None
+    device = packed.data.device
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(packed)):
+        return None
+    # Size is judged by the count of vectors, so that 8-bit data and its scales get one answer.
+    if only_large and math.prod(packed.shape[:-1]) * 1024 <= scratch_budget(device):
+        return None
+    stand_in = Unexpanded.of(packed.expanded, packed.shape, packed.dtype, device)
+    stand_in.packed = packed
+    return stand_in
+
+
+def in_parts(
+    attend: Callable[..., Tensor], q: Tensor, k: Packed, v: Packed, mask: Tensor | None
+) -> Tensor:
+    """attend(q, k, v, mask) on so few rows and heads at a time that their copies are small."""
+    B, KV = q.shape[:2]
+    per_head = (k.copied_bytes + v.copied_bytes) // (B * KV)
+    heads = max(1, scratch_budget(q.device) // max(1, per_head))
+    if heads >= B * KV or not k.shape[:2] == v.shape[:2] == (B, KV):
+        return attend(q, k, v, mask)
+    rows = max(1, heads // KV)
+    out = q.new_empty(*q.shape[:3], v.shape[-1])
+    for row, head in product(range(0, B, rows), range(0, KV, heads)):
+        index = slice(row, row + rows), slice(head, head + heads)
+        out[index] = attend(q[index], k.part(index), v.part(index), _mask_part(mask, index))
+    return out
+
+
+def _mask_part(mask: Tensor | None, index: tuple[slice, slice]) -> Tensor | None:
+    """An axis that the mask lacks, or has once, serves every row or head."""
+    if mask is None:
+        return None
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return mask[tuple(x if n > 1 else slice(None) for x, n in zip(index, mask.shape, strict=False))]
+
+
+def expand_both(k: Packed, v: Packed) -> tuple[Tensor, Tensor]:
+    """A variant may use one stream as both, which then takes one copy."""
+    keys = k.expanded()
+    return keys, keys if k is v else v.expanded()
+
+
+def plain_attention(
+    q: Tensor, k: Tensor | Packed, v: Tensor | Packed, mask: Tensor, scale: float | None = None
+) -> Tensor:
+    """PyTorch's attention, on keys and values in either form."""
+    keys, values = expand_both(as_stored(k), as_stored(v))
+    return F.scaled_dot_product_attention(
+        q, keys.to(q.dtype), values.to(q.dtype), mask, scale=scale
+    )
+
+
+def attention_arguments(args: Any, kwargs: Any) -> tuple[Any, Any, Any, Any, Any] | None:
+    """(q, k, v, mask, scale) of a call to PyTorch's attention that has a mask, and no more."""
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    given = dict(zip(names, args, strict=False)) | kwargs
+    q, k, v, mask, scale = (given.pop(name, None) for name in (*names[:4], "scale"))
+    return None if mask is None or any(given.values()) else (q, k, v, mask, scale)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 plain                       model.py as it is, through PyTorch
 cpu-graph                   recorded once, replayed by compiled Numba code (tape.py)
-cuda-graph                  recorded once, replayed by the GPU
+cuda-graph                  recorded once, replayed by the GPU, on PyTorch's kernels alone
 cuda-graph+triton           the same, with our attention kernel
 cuda-graph+compiled+triton  the same, with compiled blocks too
 """
@@ -20,16 +20,20 @@ from torch.backends.cpu import get_cpu_capability
 
 from kvgpt.console import note
 from kvgpt.device import clock
-from kvgpt.errors import first_line
-from kvgpt.fast import cpu
+from kvgpt.errors import root_cause
+from kvgpt.fast import cpu, gpu
 from kvgpt.fast.eager import MANY_ROWS
 from kvgpt.fast.packed import plain_attention
 from kvgpt.files import cache_dir
 from kvgpt.model import GPT
+from kvgpt.weights import weight_bytes
 
 PLAIN, CPU_GRAPH = "plain", "cpu-graph"
 CUDA_GRAPH, CUDA_TRITON = "cuda-graph", "cuda-graph+triton"
 CUDA_COMPILED = "cuda-graph+compiled+triton"
+FUSED = "fused"  # for many tokens at once on a GPU: a causal kernel, with no mask
+SECONDS_TO_COMPILE = 30  # on a GPU, roughly, with nothing cached
+SECONDS_SAVED_PER_BLOCK = 30e-6  # compiling saves some 15 kernels, of 2 microseconds or more
 
 
 def _kernels_marker() -> Path:
@@ -48,7 +52,7 @@ def choose_paths(
     model: GPT,
     force: bool | None,
     steps: int,
-    cache_bytes: int,
+    cache_bytes: int = 0,
     paged: bool = False,
     prompt: int = 0,
 ) -> list[str]:
@@ -58,13 +62,11 @@ def choose_paths(
     old = platform.machine() in ("x86_64", "AMD64") and get_cpu_capability() == "DEFAULT"
     if force is False or device not in ("cpu", "cuda") or (device == "cpu" and old):
         return [PLAIN]
-    # Rough seconds: saved on each step by fewer launches and by a better read of the cache,
-    # against spent once.
     if device == "cuda":
-        pays = steps * (layers * 40e-6 + cache_bytes / 2e12) > 30
-        kernel = force or pays or paged  # without it, a paged cache is copied at every step
-        return [CUDA_COMPILED] * bool(force or pays) + [CUDA_TRITON] * kernel + [CUDA_GRAPH, PLAIN]
-    read = cache_bytes + sum(weight.nbytes for weight in model.parameters()) / 2
+        return _cuda_paths(force, steps * layers)
+    # Rough seconds: saved on each step by fewer calls and by a better read of the cache,
+    # against spent once.
+    read = cache_bytes + weight_bytes(model) / 2
     gain = steps * (layers * 3e-4 + read / 2e10) - layers * 0.01 - 0.6
     for attn in model.attentions():  # and once, on a long prompt's attention
         gain += prompt * min(prompt, attn.window or prompt) * model.config.n_embd * 8e-12
@@ -73,6 +75,16 @@ def choose_paths(
     if gain > 0:
         note("run once with --compile (12 s), and requests like this will be faster from then on")
     return [PLAIN]
+
+
+def _cuda_paths(force: bool | None, blocks_run: int) -> list[str]:
+    if problem := gpu.triton_problem():
+        if force:
+            note(f"Triton cannot run here ({problem}), so nothing is compiled.")
+        return [CUDA_GRAPH, PLAIN]
+    if force or blocks_run * SECONDS_SAVED_PER_BLOCK > SECONDS_TO_COMPILE:
+        return [CUDA_COMPILED, CUDA_TRITON, CUDA_GRAPH, PLAIN]
+    return [CUDA_TRITON, CUDA_GRAPH, PLAIN]
 
 
 class Paths:
@@ -86,6 +98,7 @@ class Paths:
         self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
         self.attention: Callable[..., Tensor] | None = None  # for prompts, once it has agreed
         self.reason = ""  # why the last path was given up
+        self.tried = False
 
     @property
     def path(self) -> str:
@@ -94,7 +107,7 @@ class Paths:
     @property
     def ran(self) -> str:
         """For reports: a request can end before its path has been needed."""
-        return self.path if self.warmup_seconds else PLAIN
+        return self.path if self.tried else PLAIN
 
     @property
     def attend(self) -> Callable[..., Tensor] | None:
@@ -115,16 +128,18 @@ class Paths:
     def trial(self, plain: Callable[[], Tensor]) -> Iterator[Callable[[Tensor], None]]:
         """Warm-up: if what is inside fails, or disagrees with `plain`, this path is given up."""
         start = clock(self.device)
-        expected = plain().float()  # an error here is the model's own
+        expected = plain()  # an error here is the model's own
+        self.tried = True
 
         def compare(found: Tensor) -> None:
-            error = (found - expected).abs().max() / expected.abs().max().clamp(min=1e-30)
+            largest = expected.abs().max().float().clamp(min=1e-30)
+            error = (found - expected).abs_().max() / largest
             if not error <= self.tolerance:
                 raise ArithmeticError(f"its results differ from the plain path's by {error:.2%}")
 
         try:
             yield compare
         except Exception as failure:  # no compiler, an operation that cannot be recorded, ...
-            self.reason, self.attention = first_line(failure), None
+            self.reason, self.attention = root_cause(failure), None
             note(f"{self.paths.pop(0)} is not used: {self.reason}. Running {self.path} instead.")
         self.warmup_seconds += clock(self.device) - start

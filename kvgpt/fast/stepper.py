@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
-from kvgpt.fast import cuda
-from kvgpt.fast.eager import good_kernels
+from kvgpt.device import clock
+from kvgpt.fast.eager import MANY_ROWS, good_kernels
+from kvgpt.fast.gpu import race
+from kvgpt.fast.gpu.graphs import Graphs, seconds_for
+from kvgpt.fast.gpu.steer import Kernel, steering
 from kvgpt.fast.paths import (
     CPU_GRAPH,
     CUDA_COMPILED,
@@ -17,17 +20,23 @@ from kvgpt.fast.paths import (
     Paths,
     load_cpu_kernels,
 )
+from kvgpt.fast.sharing import SharedResultChangedError
 from kvgpt.model import GPT
+
+READ_IN_PLACE = (CPU_GRAPH, CUDA_TRITON, CUDA_COMPILED)  # these never copy a paged or 8-bit cache
+
+
+def widest_bucket(length: int) -> int:
+    return max(1024, 1 << (length - 1).bit_length())
 
 
 def bucket(length: int, path: str) -> int:
     """Round a length up, so that one recording serves many steps."""
-    if path == PLAIN:
-        return -(-length // 64) * 64
-    if path == CUDA_GRAPH:  # PyTorch's attention reads the whole bucket, so keep it snug
-        size = max(256, 1 << max(0, length.bit_length() - 3))
-        return -(-length // size) * size
-    return max(1024, 1 << (length - 1).bit_length())  # our kernels skip what the mask hides
+    if path in READ_IN_PLACE:  # our kernels skip what the mask hides
+        return widest_bucket(length)
+    # PyTorch's attention reads the whole bucket, so keep it snug.
+    size = 64 if path == PLAIN else max(256, 1 << max(0, length.bit_length() - 3))
+    return -(-length // size) * size
 
 
 @dataclass
@@ -35,6 +44,11 @@ class _Recording:
     inputs: list[Tensor]
     replay: Callable[[], Tensor]
     checks_left: int  # steps that are also run plainly, and compared
+
+    def __call__(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        for fixed, x in zip(self.inputs, inputs, strict=True):
+            fixed.copy_(x)
+        return self.replay()
 
 
 class Stepper(Paths):
@@ -45,63 +59,110 @@ class Stepper(Paths):
     """
 
     def __init__(
-        self, model: GPT, forward: Callable[..., Tensor], paths: list[str], limit: int, int8: bool
+        self,
+        model: GPT,
+        forward: Callable[..., Tensor],
+        paths: list[str],
+        limit: int,
+        int8: bool,
+        paged: bool = False,
     ) -> None:
         super().__init__(model, paths, int8)
         self.model, self.forward, self.limit = model, forward, limit
-        self.recordings: dict[object, _Recording] = {}
-        self.runner = model  # or a handle on it with compiled blocks
-        self.pool: Any = None
+        self.int8, self.paged = int8, paged
+        self.recordings: dict[str, dict[object, _Recording]] = {path: {} for path in paths}
+        self.graphs: dict[str, Graphs] = {}
         self.narrow: dict[int, Tensor] = {}
+        # Where it is unclear whether our kernel beats PyTorch's, both paths are timed.
+        unclear = CUDA_GRAPH in paths[1:] and race.is_open(self.device)
+        self.rivals = [paths[0], CUDA_GRAPH] if unclear else []
+        if paths[0] == CUDA_TRITON:  # a tie goes to the first, and this one starts sooner
+            self.rivals.reverse()
+        self.winners: dict[object, str] = {}
 
     def __call__(self, length: int, *inputs: Tensor) -> Tensor:
-        rounded = min(bucket(length, self.path), self.limit)
-        if self.path == PLAIN:
-            return self.plain(rounded, inputs)
-        path, key = self.path, (rounded, *(x.shape for x in inputs))
-        recording = self.recordings.get(key)
-        if recording and not recording.checks_left:
-            return self.replay(recording, inputs)
-        with self.trial(lambda: self.plain(rounded, inputs)) as compare:
-            recording = self.recordings[key] = recording or self.record(rounded, inputs)
-            compare(self.replay(recording, inputs))
-            recording.checks_left -= 1
-        if self.path == path:
-            return self.replay(self.recordings[key], inputs)
-        self.recordings.clear()
-        return self(length, *inputs)
-
-    def plain(self, length: int, inputs: tuple[Tensor, ...]) -> Tensor:
+        if self.rivals and set(self.rivals) <= set(self.paths):
+            self.prefer(self.winner(length, inputs))
+        while self.path != PLAIN:
+            if recording := self.checked_recording(length, inputs):
+                return recording(inputs)
         with good_kernels(self.model, len(inputs[0])):
-            return self.forward(self.model, length, *inputs)
+            return self.forward(self.model, self.rounded(length), *inputs)
 
-    def replay(self, recording: _Recording, inputs: tuple[Tensor, ...]) -> Tensor:
-        for fixed, x in zip(recording.inputs, inputs, strict=True):
-            fixed.copy_(x)
-        return recording.replay()
+    def rounded(self, length: int) -> int:
+        if self.path == CUDA_COMPILED and not self.paged:
+            return self.limit  # part of a cache has other strides, and would be compiled again
+        return min(bucket(length, self.path), self.limit)
 
-    def record(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording:
-        fixed = [x.clone() for x in inputs]
-        # A second check shows that nothing was frozen into the recording. Once is enough.
-        checks = 1 if self.recordings else 2
-        if not self.recordings:  # the first on this path
-            self.runner = self.model
-            if self.path in (CUDA_TRITON, CUDA_COMPILED):
-                from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
+    def checked_recording(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording | None:
+        """This step on the best path, or None if that path has just been given up."""
+        path, length = self.path, self.rounded(length)
+        recordings, key = self.recordings[path], (length, *(x.shape for x in inputs))
+        if key in recordings and not recordings[key].checks_left:
+            return recordings[key]
 
-                self.runner = compile_blocks(
-                    self.model, use_decode_kernel, self.path == CUDA_COMPILED
-                )
+        def plain() -> Tensor:
+            with good_kernels(self.model, MANY_ROWS):  # which copies a large cache in parts
+                return self.forward(self.model, length, *inputs)
 
-        def step() -> Tensor:
-            return self.forward(self.runner, length, *fixed)
+        with self.trial(plain) as compare:
+            if key not in recordings:
+                fixed = [x.clone() for x in inputs]
+                # A second check shows that nothing was frozen into the recording. Once is enough.
+                checks = 1 if recordings else 2
+                recordings[key] = _Recording(fixed, self.record(length, fixed), checks)
+            compare(recordings[key](inputs))
+            recordings[key].checks_left -= 1
+        if self.path == path:
+            return recordings[key]
+        recordings.clear()
+        self.graphs.pop(path, None)
+        return None
 
-        if self.path != CPU_GRAPH:
-            self.pool = self.pool if self.recordings else cuda.new_pool()  # it dies with its graphs
-            with good_kernels(self.model):
-                return _Recording(fixed, cuda.capture(step, self.pool), checks)
-        load_cpu_kernels()
-        from kvgpt.fast.tape import narrow_copies, record
+    def record(self, length: int, inputs: list[Tensor]) -> Callable[[], Tensor]:
+        model, forward = self.model, self.forward
+        if self.path == CPU_GRAPH:
+            load_cpu_kernels()
+            from kvgpt.fast.tape import narrow_copies, record
 
-        self.narrow = self.narrow or narrow_copies(self.model)
-        return _Recording(fixed, record(step, self.narrow), checks)
+            self.narrow = self.narrow or narrow_copies(model)
+            return record(lambda: forward(model, length, *inputs), self.narrow)
+        graphs = self.graphs.setdefault(self.path, Graphs())
+        if self.path == CUDA_COMPILED:
+            from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
+
+            compiled = compile_blocks(model, use_decode_kernel)
+            return graphs.capture(lambda: forward(compiled, length, *inputs))
+        kernel: Kernel = "triton" if self.path == CUDA_TRITON else "split"
+
+        def step(share: bool) -> Tensor:
+            with steering(kernel, share):
+                return forward(model, length, *inputs)
+
+        try:
+            return graphs.capture(partial(step, share=True))
+        except SharedResultChangedError:
+            return graphs.capture(partial(step, share=False))
+
+    def prefer(self, path: str) -> None:
+        self.paths.sort(key=lambda other: other != path)
+
+    def winner(self, length: int, inputs: tuple[Tensor, ...]) -> str:
+        """The faster of the rivals for steps of about this size, on this machine."""
+        size = race.size_class(len(inputs[0])), race.size_class(widest_bucket(length))
+        if size not in self.winners:
+            case = [size, self.int8, self.paged, self.rivals]
+            winner = race.remembered(self.model, case, lambda: self.time_rivals(length, inputs))
+            self.winners[size] = winner
+        return self.winners[size]
+
+    def time_rivals(self, length: int, inputs: tuple[Tensor, ...]) -> dict[str, float]:
+        seconds = {}
+        for path in self.rivals:
+            self.prefer(path)
+            if recording := self.checked_recording(length, inputs):
+                recording.checks_left += 1  # the step that follows repeats this one's inputs
+                start = clock(self.device)
+                seconds[path] = seconds_for(recording.replay)
+                self.warmup_seconds += clock(self.device) - start
+        return seconds

@@ -7,7 +7,6 @@ replayed through PyTorch, so whatever an edit uses still works.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -21,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvgpt.device import free_memory
+from kvgpt.errors import PeekError
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
@@ -28,6 +28,7 @@ from kvgpt.fast.cpu.launch import Instruction, encode, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
 from kvgpt.fast.masks import additive
 from kvgpt.fast.packed import Packed, tensors_in, unpacks
+from kvgpt.fast.sharing import SharedResultChangedError, SharedResults, storage
 from kvgpt.weights import in_one_block
 
 aten = torch.ops.aten
@@ -36,14 +37,9 @@ POINTWISE = {
     aten.div.Tensor: ops.DIV, aten.abs.default: ops.ABS, aten.round.default: ops.ROUND,
     aten.silu.default: ops.SILU,
 }  # fmt: skip
-PEEKS = "the step reads a tensor's value into Python"
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
 THREADED_FROM = 200_000  # multiplications
 SHARED_FROM = 16_000  # numbers, for the operations that go row by row
-
-
-class _SharedResultChangedError(Exception):
-    pass
 
 
 class _NoPeeking(TorchFunctionMode):
@@ -51,12 +47,8 @@ class _NoPeeking(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            raise NotImplementedError(PEEKS)
+            raise PeekError
         return func(*args, **kwargs or {})
-
-
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
 
 
 class Recorder(TorchDispatchMode):
@@ -64,11 +56,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Instruction | Callable[[], object]] = []
         self.narrow = narrow
-        self.share = share  # compute a repeated result (each layer's mask) only once
-        self.results: dict[Any, Any] = {}
+        self.shared = SharedResults(share)
         self.scratch: dict[int, Tensor] = {}
-        self.shared: set[int] = set()
-        self.writes: Counter[int] = Counter()  # by storage
         self.promised: dict[int, tuple[Tensor, Packed, Any, Callable[[], Any]]] = {}
 
     @classmethod
@@ -83,33 +72,22 @@ class Recorder(TorchDispatchMode):
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
-            raise NotImplementedError(PEEKS)
+            raise PeekError
         if func._schema.is_mutable:
             return self.mutate(func, args, kwargs)
         return self.once(func, args, kwargs)
 
-    def identify(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            version = self.writes[_storage(value)]
-            return value.data_ptr(), value.shape, value.stride(), value.dtype, version
-        if isinstance(value, list | tuple):
-            return tuple(map(self.identify, value))
-        return type(value), value
-
     def once(self, func: Any, args: Any, kwargs: Any) -> Any:
-        key = func, self.identify([args, list(kwargs.items())])
-        if self.share and key in self.results:
-            out = self.results[key][0]
-            self.shared.update(map(_storage, tensors_in(out)))
-            if any(self.writes[_storage(x)] for x in tensors_in(out)):
-                raise _SharedResultChangedError
-            return out
-        out = self.promise(func, args)
-        if out is None:
-            out = self.compute(func, args, kwargs)
-        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or func in self.WHOLE:
-            self.results[key] = out, args  # holding args keeps their addresses unique
-        return out
+        def record() -> Any:
+            out = self.promise(func, args)
+            return self.compute(func, args, kwargs) if out is None else out
+
+        if (
+            torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+            and func not in self.WHOLE
+        ):
+            return record()
+        return self.shared.once(func, args, kwargs, record)
 
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is aten.scaled_dot_product_attention.default:
@@ -131,10 +109,7 @@ class Recorder(TorchDispatchMode):
         out = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotImplementedError(f"{func} changes a tensor's shape in place")
-        for x in tensors_in(args[0] if out is None else out):
-            self.writes[_storage(x)] += 1
-            if _storage(x) in self.shared:
-                raise _SharedResultChangedError
+        self.shared.written(args[0] if out is None else out)
         match args:
             case (buffer, [Tensor() as rows, None, Tensor() as slots], x) if (
                 func is aten.index_put_.default
@@ -177,22 +152,25 @@ class Recorder(TorchDispatchMode):
             self.steps.append(step := partial(_into, [out], func, args, {}))
             step()
 
-        self.promised[_storage(out)] = out, packed, self.identify(packed), fulfil
+        self.promised[storage(out)] = out, packed, self.shared.identify(packed), fulfil
         return out
 
     def packed(self, x: Tensor) -> Packed:
-        if promise := self.promised.get(_storage(x)):
+        if promise := self.promised.get(storage(x)):
             out, packed, identity, _ = promise
-            if self.identify(x) == self.identify(out) and self.identify(packed) == identity:
+            if (
+                self.shared.identify(x) == self.shared.identify(out)
+                and self.shared.identify(packed) == identity
+            ):
                 return packed
             self.build(x)
         return Packed(x)
 
     def build(self, value: Any) -> None:
         for x in tensors_in(value):
-            if promise := self.promised.pop(_storage(x), None):
+            if promise := self.promised.pop(storage(x), None):
                 _, packed, identity, fulfil = promise
-                if self.identify(packed) != identity:
+                if self.shared.identify(packed) != identity:
                     raise NotImplementedError("the cache is written between a read and its use")
                 fulfil()
 
@@ -360,7 +338,7 @@ def record(
     try:
         with recorder, _NoPeeking():
             out = step()
-    except _SharedResultChangedError:
+    except SharedResultChangedError:
         return record(step, narrow, share=False)
     except Exception:
         torch.compiler.reset()  # it remembers code that it met under the recorder as untraceable

@@ -1,7 +1,15 @@
-"""Compile the training loss, if it pays and if its gradients agree with the plain ones."""
+"""Speed up the training loss, where that pays and its gradients agree with the plain ones.
+
+plain      model.py as it is, through PyTorch
+fused      on a GPU, with a causal mask left to flash attention or its like
+compiled   with the blocks and the loss compiled too
+"""
 
 import copy
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +17,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.console import note
-from kvgpt.errors import first_line
+from kvgpt.device import clock
+from kvgpt.errors import root_cause
+from kvgpt.fast import gpu
+from kvgpt.fast.gpu.fused import backends
+from kvgpt.fast.gpu.steer import steering
+from kvgpt.fast.packed import attention_arguments
+from kvgpt.fast.paths import FUSED, PLAIN, SECONDS_TO_COMPILE
 from kvgpt.loss import Loss
+from kvgpt.memory import TrainingMemory
+from kvgpt.metrics import flops_per_token
+from kvgpt.options import TrainOptions
 
+COMPILED = "compiled"
 CPU_FLOPS_THAT_PAY = 3e13  # several minutes of training, against half a minute of compiling
+TRIAL_TOKENS = 256  # of each row, when the fused path is compared with one that builds masks
+SHARE_SAVED_ON_A_GPU = 0.25  # of a pass's time, roughly, by compiling
 
 
 class _MaskWatcher(TorchFunctionMode):
@@ -21,59 +41,127 @@ class _MaskWatcher(TorchFunctionMode):
     causal = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and len(args) > 3 and args[3] is not None:
-            q, k, _, mask = args[:4]
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and (found := attention_arguments(args, kwargs)):
+            q, k, _, mask, _ = found
             at = torch.arange(q.shape[2], device=q.device) % k.shape[2]
             rule = at[:, None] >= torch.arange(k.shape[2], device=q.device)
             # A mask with a row per sequence may depend on the text, so it is left alone.
             self.causal &= (
                 mask.dtype == torch.bool and len(mask) == 1 and bool((mask == rule).all())
             )
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
-def _gradients(loss: Loss, batch: Tensor) -> tuple[Tensor, Tensor]:
+def _fused(loss: Loss) -> Loss:
+    fast = copy.copy(loss)
+    fast.kernels = partial(steering, "causal")
+    return fast
+
+
+def _compiled(loss: Loss, batch: Tensor) -> Loss:
+    from kvgpt.fast import compiler
+
+    with torch.no_grad(), _MaskWatcher() as masks:
+        loss.model.features(batch[:2, :-1])
+    masked = compiler.use_masked_kernel if batch.is_cuda else None
+    rewrite = compiler.use_causal_kernel if masks.causal else masked
+    fast = copy.copy(loss)
+    fast._modules = {"model": compiler.compile_blocks(loss.model, rewrite)}
+    fast.fused = compiler.compile_function(loss.score)
+    if batch.is_cuda:
+        fast.kernels = partial(backends, fixed_shapes=True)
+    return fast
+
+
+def _gradients(loss: Loss, batch: Tensor) -> tuple[Tensor, list[Tensor]]:
     value = loss.forward(batch)
     (value * 1024).backward()  # scaled, as small gradients vanish in float16
-    found = torch.cat(
-        [w.grad.flatten() for w in loss.model.blocks.parameters() if w.grad is not None]
-    )
+    found = [w.grad for w in loss.model.blocks.parameters() if w.grad is not None]
     loss.zero_grad()
     return value.detach(), found
 
 
-def speed_up(loss: Loss, batch: Tensor, force: bool | None, flops: float) -> tuple[Loss, str]:
-    """The loss to train with, and the name of its path."""
-    pays = batch.is_cuda or (batch.is_cpu and flops > CPU_FLOPS_THAT_PAY)
-    if not (pays if force is None else force):
-        return loss, "plain"
-    from kvgpt.fast.compiler import compile_blocks, compile_function, use_causal_kernel
+def _agrees(fast: Loss, batch: Tensor, value: Tensor, gradients: list[Tensor]) -> bool:
+    fast_value, fast_gradients = _gradients(fast, batch)
+    agree = (fast_value - value).abs() <= 0.05 * value
+    if not fast.model.config.dropout:  # the two runs draw other random numbers
+        torch._foreach_sub_(fast_gradients, gradients)
+        error, size = map(torch.nn.utils.get_total_norm, (fast_gradients, gradients))
+        agree &= error <= (1e-3 if fast.dtype == torch.float32 else 0.1) * size
+    return bool(agree)
 
-    note("compiling the training step")
-    # A new model's zeros would hide any disagreement, so they are noise during the comparison.
+
+@contextmanager
+def _no_zeros(loss: Loss) -> Iterator[None]:
+    """A new model's zeros would hide any disagreement, so they are noise for a while."""
     zeros = [weight.data for weight in loss.parameters() if not weight.any()]
     for weight in zeros:
         weight.normal_(std=0.02)
-    with _MaskWatcher() as masks:
-        value, gradients = _gradients(loss, batch)
     try:
-        fast = copy.copy(loss)
-        fast._modules = {
-            "model": compile_blocks(loss.model, use_causal_kernel if masks.causal else None)
-        }
-        fast.fused = compile_function(loss.score)
-        fast_value, fast_gradients = _gradients(fast, batch)
-        agree = (fast_value - value).abs() <= 0.05 * value
-        if not loss.model.config.dropout:  # compiled code draws other random numbers
-            tolerance = 1e-3 if loss.dtype == torch.float32 else 0.1
-            agree &= (fast_gradients - gradients).norm() <= tolerance * gradients.norm()
-        if not agree:
-            raise ArithmeticError("its gradients differ from the plain path's")
-    except Exception as failure:  # no compiler, or code that cannot be traced
-        note(f"compiled training is not used: {first_line(failure)}. Running plain instead.")
-        loss.zero_grad()
-        return loss, "plain"
+        yield
     finally:
         for weight in zeros:
             weight.zero_()
-    return fast, "compiled"
+
+
+def compiling_pays(loss: Loss, batch: Tensor, passes: float, flops: float) -> bool:
+    """For a run of this many passes like `batch`, and this many operations in all."""
+    if not batch.is_cuda:  # by a fixed rule, so that a resumed run repeats an unbroken one
+        return batch.is_cpu and flops > CPU_FLOPS_THAT_PAY
+    seconds = []
+    for _ in range(3):  # the first also starts the GPU's libraries
+        start = clock(batch.device)
+        _gradients(loss, batch)
+        seconds.append(clock(batch.device) - start)
+    pays = SHARE_SAVED_ON_A_GPU * min(seconds) * passes > SECONDS_TO_COMPILE
+    return pays and not gpu.triton_problem()
+
+
+def speed_up(loss: Loss, batch: Tensor, path: str) -> Loss | None:
+    """`loss` on this path, or None if that fails or gives other gradients."""
+    with _no_zeros(loss):
+        expected = _gradients(loss, batch)
+        try:
+            fast = _compiled(loss, batch) if path == COMPILED else _fused(loss)
+            if _agrees(fast, batch, *expected):
+                return fast
+            reason = "its gradients differ from the plain path's"
+        except Exception as failure:  # no compiler, or code that cannot be traced
+            reason = root_cause(failure)
+    note(f"{path} training is not used: {reason}.")
+    loss.zero_grad()
+    return None
+
+
+class Choice(NamedTuple):
+    loss: Loss
+    path: str
+    micro_batch: int
+    estimated_bytes: int
+
+
+def choose_path(
+    loss: Loss, batch: Tensor, options: TrainOptions, memory: TrainingMemory, steps: int, done: int
+) -> Choice:
+    """How to train on batches like this one, which is one process's share of a step."""
+    rows, device, path = len(batch), memory.device, PLAIN
+    if device.type == "cuda":
+        sample = batch[:2, : TRIAL_TOKENS + 1].to(device)
+        if options.compile is not False and (fused := speed_up(loss, sample, FUSED)):
+            loss, path = fused, FUSED
+        memory = memory.corrected(loss, batch)
+
+    compile = options.compile
+    if compile is None:
+        part = batch[: memory.micro_batch(rows, compiled=False)].to(device)
+        passes = (steps - done) * rows / len(part)
+        tokens = steps * options.batch_size * memory.context
+        flops = tokens * flops_per_token(loss.model, memory.context)
+        compile = compiling_pays(loss, part, passes, flops)
+    micro_batch = memory.micro_batch(rows, compile)
+    if compile:
+        note("compiling the training step")
+        if compiled := speed_up(loss, batch[:micro_batch].to(device), COMPILED):
+            loss, path = compiled, COMPILED
+    return Choice(loss, path, micro_batch, memory.peak(micro_batch, path == COMPILED))

@@ -30,7 +30,7 @@ from kvgpt.options import BenchOptions, build
 from kvgpt.plots import figure, log_axis
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.units import format_bytes
-from kvgpt.weights import random_model
+from kvgpt.weights import random_model, weight_bytes
 
 SMALL = {"vocab_size": 8192, "n_layer": 6, "n_embd": 512, "n_head": 8, "mlp_dim": 1536}
 SHAPES = {
@@ -56,6 +56,14 @@ def bandwidth(device: torch.device) -> float:
     return best
 
 
+def timed_compile(asked: bool | None, device: torch.device) -> bool | None:
+    """`compile` for timings that are set side by side, which must all be on one path.
+
+    A GPU's default path has our attention kernel. A CPU's depends on the request, so it is forced.
+    """
+    return True if asked is None and device.type == "cpu" else asked
+
+
 def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any) -> dict[str, Any]:
     """One prompt of `context` tokens is read, copied to every row, and continued."""
     int8 = settings.get("int8_cache", False)
@@ -70,7 +78,7 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
     )  # fmt: skip
     # Embeddings are looked up and not read whole, unless they make the logits too.
     unread = [model.pos_embed] + [model.embed] * (model.head is not None)
-    weights = sum(w.nbytes for w in model.parameters()) - sum(e.weight.nbytes for e in unread if e)
+    weights = weight_bytes(model) - sum(e.weight.nbytes for e in unread if e)
     return {
         "context": context,
         "rows": rows,
@@ -104,7 +112,10 @@ def bench(options: BenchOptions) -> dict[str, Any]:
             if config.attention == "grouped"
             else config.attention
         )
-        settings = {"compile": options.compile is not False, "int8_cache": options.int8_cache}
+        settings = {
+            "compile": timed_compile(options.compile, device),
+            "int8_cache": options.int8_cache,
+        }
         rates(model, 8, 1, 1, **settings)  # so that the first row does not pay for starting up
         for count, context in ((n, c) for n in options.batches for c in options.contexts):
             note(f"timing {kind}, {count} x {context:,} tokens")

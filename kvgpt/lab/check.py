@@ -5,10 +5,12 @@ Each check's docstring is the likely cause when it fails.
 
 import copy
 import inspect
+import re
 import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,10 @@ from torch import Tensor
 
 from kvgpt import checkpoint
 from kvgpt.anatomy import bytes_per_token
+from kvgpt.console import quiet
 from kvgpt.device import choose_device
 from kvgpt.errors import UserError
-from kvgpt.fast.paths import choose_paths
+from kvgpt.fast.paths import PLAIN, choose_paths
 from kvgpt.fast.stepper import Stepper
 from kvgpt.loss import Loss
 from kvgpt.model import GPT, VARIANTS, GPTConfig, KVCache, LayerCache
@@ -32,10 +35,19 @@ from kvgpt.weights import random_model, skeleton
 # Head counts and group size all differ, as equal ones would hide a mix-up.
 SHAPE = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_kv_head": 2, "head_dim": 16, "context": 64}
 ROWS, LENGTH, WINDOW = 3, 24, 7
+# How the recorders and Dynamo say that a step looks at a tensor's value.
+READS_A_VALUE = re.compile(r"(?i)\.item\b|tolist|data.dependent|depends on the data|gives Python")
+REPLAYED = "A step is recorded once and replayed: it cannot use .item(), or branch on a tensor."
+NOT_SUPPORTED = (
+    "That message is the recorder's or the compiler's own. If `--attention grouped` fails in the "
+    "same way on an unedited model.py, the fault is in this machine's compiler."
+)
 
 
 class BrokenError(Exception):
-    pass
+    def __init__(self, problem: str, cause: str | None = None) -> None:
+        super().__init__(problem)
+        self.cause = cause  # if it is not the check's usual one
 
 
 def require(condition: object, what: str) -> None:
@@ -51,8 +63,8 @@ def same(actual: Tensor, expected: Tensor, what: str, tolerance: float = 1e-3) -
 @torch.no_grad()
 def in_chunks(model: GPT, tokens: Tensor, cache: KVCache, sizes: list[int]) -> Tensor:
     pos = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    chunks = zip(tokens.split(sizes, 1), pos.split(sizes, 1), strict=True)
-    return torch.cat([model(x, at, cache.view(int(at.max()) + 1)) for x, at in chunks], dim=1)
+    chunks = zip(tokens.split(sizes, 1), pos.split(sizes, 1), accumulate(sizes), strict=True)
+    return torch.cat([model(x, at, cache.view(end)) for x, at, end in chunks], dim=1)
 
 
 @torch.no_grad()
@@ -69,8 +81,9 @@ def window_kept(model: GPT, tokens: Tensor) -> None:
     pos = torch.arange(LENGTH, device=tokens.device)[None]
     for attn in (attn for attn in model.attentions() if attn.window):
         mask = attn.visible(pos, pos)
-        seen = mask if mask.dtype == torch.bool else mask > -1e4
-        require(not seen.tril(-attn.window).any(), "`visible` shows a key beyond the window")
+        hidden = ~mask if mask.dtype == torch.bool else mask <= -1e4
+        within = pos.T - pos < attn.window
+        require((hidden | within).all(), "`visible` shows a key beyond the window")
 
 
 def declared_bytes(model: GPT, tokens: Tensor) -> None:
@@ -185,23 +198,33 @@ def round_trip(model: GPT, tokens: Tensor) -> None:
 
 @torch.inference_mode()
 def fast_paths(model: GPT, tokens: Tensor) -> None:
-    """A step is recorded once and replayed: it cannot use .item(), or branch on a tensor."""
-    paths, half = choose_paths(model, True, 0, 0), LENGTH - 5
-    tables = torch.arange(ROWS * 3, device=tokens.device).flip(0).view(ROWS, 3)
-    for int8 in (False, True):
-        expected = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH, int8=int8), [LENGTH])
-        paged = Pool(model, ROWS * 3, LENGTH // 3, int8).view(tables, LENGTH)
-        for name, cache in [
-            ("contiguous", model.new_cache(ROWS, LENGTH, int8=int8)),
-            ("paged", paged),
-        ]:
-            model(tokens[:, :half], 0, cache)
-            step = Stepper(model, lambda m, _, x, pos, c=cache: m(x, pos, c), paths, LENGTH, int8)
-            for at in range(half, LENGTH):
-                logits = step(LENGTH, tokens[:, at : at + 1], torch.full_like(tokens[:, :1], at))
-                require(step.path == paths[0], f"{paths[0]} cannot run it: {step.reason}")
-                what = f"plain logits and {step.path}'s, with a {'8-bit ' * int8}{name} cache,"
-                same(logits[:, 0], expected[:, at], what, 0.1 if int8 else 1e-3)
+    """The variant uses something that this path gets wrong. --no-compile runs it plainly."""
+    with quiet():
+        fastest = choose_paths(model, True, 0)[0]
+        usual = choose_paths(model, None, 0, paged=True)[0]
+    cases = [(usual, int8, paged) for int8 in (False, True) for paged in (False, True)]
+    # Compiling for a GPU is slow, so that path is tried with one kind of cache.
+    for path, int8, paged in dict.fromkeys([*cases, (fastest, False, False)]):
+        _decodes_alike(model, tokens, path, int8, paged)
+
+
+def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: bool) -> None:
+    expected = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH, int8=int8), [LENGTH])
+    cache, prompt = model.new_cache(ROWS, LENGTH, int8=int8), LENGTH - 5
+    if paged:
+        tables = torch.arange(ROWS * 3, device=tokens.device).flip(0).view(ROWS, 3)
+        cache = Pool(model, ROWS * 3, LENGTH // 3, int8).view(tables, LENGTH)
+    model(tokens[:, :prompt], 0, cache)
+    step = Stepper(model, lambda m, _, x, pos: m(x, pos, cache), [path, PLAIN], LENGTH, int8)
+    kind = ("an 8-bit " if int8 else "a ") + ("paged" if paged else "contiguous")
+    for at in range(prompt, LENGTH):
+        with quiet():
+            logits = step(LENGTH, tokens[:, at : at + 1], torch.full_like(tokens[:, :1], at))
+        if step.path != path:
+            cause = REPLAYED if READS_A_VALUE.search(step.reason) else NOT_SUPPORTED
+            raise BrokenError(f"{path} cannot run it: {step.reason}", cause)
+        what = f"plain logits and {path}'s, with {kind} cache,"
+        same(logits[:, 0], expected[:, at], what, 0.1 if int8 else 1e-3)
 
 
 CHECKS: list[Callable[[GPT, Tensor], None]] = [
@@ -235,7 +258,7 @@ def check(options: CheckOptions) -> dict[str, Any]:
                 try:
                     test(random_model(case, device, torch.float32), tokens.to(device))
                 except BrokenError as error:
-                    problem, cause = str(error), test.__doc__
+                    problem, cause = str(error), error.cause or test.__doc__
                 except Exception as error:  # the variant's own bug: say where
                     frames = traceback.extract_tb(error.__traceback__)
                     own = [f for f in frames if f.filename == inspect.getfile(VARIANTS[name])]

@@ -13,7 +13,7 @@ from kvgpt.errors import UserError
 from kvgpt.evaluate import evaluate
 from kvgpt.files import write_json
 from kvgpt.kinds import kv_head_choices
-from kvgpt.lab.bench import rates
+from kvgpt.lab.bench import rates, timed_compile
 from kvgpt.lab.notebook import Notebook, difference, spread
 from kvgpt.lab.recall import CHANCE, recall
 from kvgpt.load import load
@@ -46,7 +46,7 @@ def _val_loss_in_8_bits(run: str, base: TrainOptions) -> float:
     return evaluate(model, tokenizer, text, model.config.context, base.val_tokens, True).loss
 
 
-def _best_rates(model: GPT, context: int, int8: bool, fast: bool) -> dict[str, Any]:
+def _best_rates(model: GPT, context: int, int8: bool, fast: bool | None) -> dict[str, Any]:
     runs = [rates(model, context, ROWS, 200, int8_cache=int8, compile=fast) for _ in range(3)]
     return {key: max(run[key] for run in runs) for key in runs[0]}
 
@@ -99,7 +99,8 @@ def compare(options: CompareOptions) -> dict[str, Any]:
         row["cache_bytes_per_token"] = measure(model, 1, 1, int8)
         row["chats_per_gb"] = 10**9 // measure(model, 1, LONG, int8)
         for length, context in (("short", SHORT), ("long", LONG)):
-            timing = partial(_best_rates, model, context, int8, options.compile is not False)
+            fast = timed_compile(options.compile, device)
+            timing = partial(_best_rates, model, context, int8, fast)
             key = [asdict(config), int8, context]
             row[length] = notebook.once(f"timing {name} at {context:,} tokens", key, timing)
         for key_name in ("val_loss", "recall"):

@@ -1,5 +1,6 @@
 """Beam search: keep the likeliest few continuations, and return the best that has ended."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -20,13 +21,13 @@ class Beams:
     def step(self, logits: Tensor) -> list[tuple[int, int]]:
         """From a row of logits for each beam, each next beam's (parent, token). Empty: over."""
         totals = logits.log_softmax(-1) + logits.new_tensor([[score] for score, _ in self.live])
-        if totals.isnan().any():
-            raise UserError(NOT_FINITE)
         # Enough candidates that `width` go on even if every end-of-text token is among them.
         best = totals.flatten().topk(min(totals.numel(), self.width * (1 + len(self.eos_ids))))
         live: list[tuple[float, list[int]]] = []
         length, moves = len(self.live[0][1]) + 1, []
         for rank, (score, index) in enumerate(zip(*(x.tolist() for x in best), strict=True)):
+            if math.isnan(score):  # which topk ranks first
+                raise UserError(NOT_FINITE)
             parent, token = divmod(index, logits.shape[1])
             tokens = [*self.live[parent][1], token]
             if token in self.eos_ids or length == self.max_new_tokens:

@@ -58,7 +58,7 @@ def rush(options: RushOptions) -> dict[str, Any]:
             note(f"running {row['kind']}, {row['memory']}")
             result = batch(
                 model, Tokenizer(), requests, cache_memory=str(memory), reserve=reserve,
-                ignore_eos=True, seed=0, compile=options.compile is not False,
+                ignore_eos=True, seed=0, compile=options.compile,
             )  # fmt: skip
             del result["completions"]
             rows.append(result | row | {"wait": result["seconds_to_first_token"]["median"]})

@@ -94,6 +94,10 @@ def summary(r: dict[str, Any]) -> str:
                 "memory in use",
                 f"{r['wasted_share']:.1%} wasted; sharing saved {r['saved_by_sharing']:.1%}",
             ),
-            ("path", f"{r['path']}, {r['warmup_seconds']:.1f} s of warm-up"),
+            (
+                "path",
+                f"{r['path']} (prefill: {r['prefill_path']}), "
+                f"{r['warmup_seconds']:.1f} s of warm-up",
+            ),
         ]
     )

@@ -1,0 +1,125 @@
+"""Watch model.py run on a GPU, and give its attention to the best kernel for the occasion."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kvgpt.fast.deferred import real
+from kvgpt.fast.gpu import causal, fused
+from kvgpt.fast.packed import (
+    Packed,
+    as_stored,
+    attention_arguments,
+    expand_both,
+    in_parts,
+    put_off,
+    tensors_in,
+)
+from kvgpt.fast.sharing import SharedResults
+
+# masked: PyTorch's attention, with the mask as written.
+# causal: the same, but a causal mask is left to a kernel that needs none. For many tokens.
+# split, triton: split-K for one token a row, through PyTorch's kernel or ours.
+Kernel = Literal["masked", "causal", "split", "triton"]
+
+# What positions, masks and block tables are made with. On whole numbers, these are shared.
+INDEX_ARITHMETIC = {
+    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "lt", "le", "gt",
+    "ge", "eq", "ne", "and", "or",
+}  # fmt: skip
+IN_PLACE_OPERATORS = {
+    "__setitem__", "__iadd__", "__isub__", "__imul__", "__imod__", "__ifloordiv__", "__ipow__",
+    "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__",
+}  # fmt: skip
+
+
+def _is_index(x: Tensor) -> bool:
+    return type(x) is Tensor and x.dtype in (torch.int64, torch.bool)
+
+
+class Steer(TorchFunctionMode):
+    """For one forward pass."""
+
+    def __init__(self, kernel: Kernel, share: bool = True) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.shared = SharedResults(share and kernel != "masked")
+        self.masks: list[causal.UnbuiltMask] = []
+        self.causal_calls = 0
+
+    @property
+    def built_no_mask(self) -> bool:
+        return self.causal_calls > 0 and all(mask.dense is None for mask in self.masks)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
+            return func(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and (found := attention_arguments(args, kwargs)):
+            return self.attend(*found) if _is_grouped(*found[:3]) else func(*args, **kwargs)
+        if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
+            return stand_in
+        if self.kernel == "causal" and (mask := causal.follow(func, args, kwargs)) is not None:
+            self.masks.append(mask)
+            return mask
+        return self.share(func, args, kwargs) if self.shared.enabled else func(*args, **kwargs)
+
+    def share(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        if "out" in kwargs:
+            self.shared.written(list(filter(_is_index, tensors_in(kwargs["out"]))))
+        elif name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+            self.shared.written(list(filter(_is_index, tensors_in(args[:1]))))
+        elif name.strip("_") in INDEX_ARITHMETIC and _gives_index(args, kwargs):
+            return self.shared.once(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        keys = as_stored(k)
+        values = keys if v is k else as_stored(v)
+        if self.kernel == "triton":
+            from kvgpt.fast.gpu.triton_attention import decode_attention
+
+            return decode_attention(q, mask, *keys, *values, scale)
+        if T := self.causal_queries(q, mask):
+            self.causal_calls += 1
+            return in_parts(partial(_causal, scale=scale, T=T), q, keys, values, None)
+        return in_parts(partial(self.masked, scale=scale), q, keys, values, real(mask))
+
+    def causal_queries(self, q: Tensor, mask: Tensor) -> int:
+        """T, if the mask is the plain causal one for each of the stacked heads; or else 0."""
+        if not isinstance(mask, causal.UnbuiltMask) or mask.dense is not None:
+            return 0
+        if mask.shape[-2] != q.shape[-2] or not self.shared.once(causal.is_plain_causal, mask.rule):
+            return 0
+        return mask.rule.query.shape[2]
+
+    def masked(self, q: Tensor, k: Packed, v: Packed, mask: Tensor, scale: float | None) -> Tensor:
+        if self.kernel == "split":
+            return fused.split_attention(q, *expand_both(k, v), mask, scale, self.shared)
+        return fused.masked_attention(q, *expand_both(k, v), mask, scale)
+
+
+def _causal(q: Tensor, k: Packed, v: Packed, _: None, scale: float | None, T: int) -> Tensor:
+    return fused.causal_attention(q, *expand_both(k, v), scale, T)
+
+
+def _is_grouped(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.ndim == k.ndim == v.ndim == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
+
+
+def _gives_index(args: Any, kwargs: Any) -> bool:
+    whole = all(_is_index(x) if isinstance(x, Tensor) else isinstance(x, int) for x in args)
+    return whole and kwargs.keys() <= {"device"}
+
+
+@contextmanager
+def steering(kernel: Kernel, share: bool = True) -> Iterator[Steer]:
+    with fused.backends(), Steer(kernel, share) as steer:
+        yield steer

@@ -1,0 +1,173 @@
+"""Estimates of peak memory, to refuse what cannot fit and to size what can.
+
+They count the tensors that model.py's own blocks make. A variant is counted as if it were MHA.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kvgpt.anatomy import measure
+from kvgpt.device import scratch_budget
+from kvgpt.evaluate import tokens_per_batch
+from kvgpt.fast.gpu.fused import has_fused_kernels
+from kvgpt.loss import Loss, rows_per_chunk
+from kvgpt.model import GPT, GPTConfig
+from kvgpt.optim import uses_muon
+from kvgpt.options import Generating
+from kvgpt.prefill import chunk_size
+from kvgpt.sampling import LOGITS_AT_ONCE
+from kvgpt.weights import count_parameters
+
+MLP_TENSORS = {"gelu": 2, "relu2": 3, "swiglu": 4}  # how many of width mlp_dim each kind makes
+HEADROOM = 0.8  # the share of free memory that a chosen micro-batch may take
+MOST_TOKENS = 2**16  # in a chosen micro-batch. A GPU is busy long before that.
+
+
+def workspace_bytes(device: torch.device) -> int:
+    """What cuBLAS keeps: a workspace for the main stream, and one for graphs or gradients."""
+    if device.type != "cuda":
+        return 0
+    return 2 * (2**25 if torch.cuda.get_device_capability(device) >= (9, 0) else 2**23)
+
+
+def _head_widths(config: GPTConfig) -> tuple[int, int]:
+    """The numbers in one token's queries, and in its keys."""
+    kv_heads = config.n_kv_head if config.attention == "grouped" else config.n_head
+    return config.n_head * config.head_dim, kv_heads * config.head_dim
+
+
+def _forward_bytes(config: GPTConfig, itemsize: int, tokens: int, in_attention: int = 0) -> int:
+    """The fullest moment of a pass that keeps nothing for a backward one."""
+    queries, keys = _head_widths(config)
+    mlp = itemsize * MLP_TENSORS[config.mlp] * config.mlp_dim
+    attention = itemsize * (queries + 2 * keys) + 12 * queries  # RoPE works in fp32
+    throughout = 3 * itemsize * config.n_embd + 8 * config.head_dim
+    return tokens * throughout + max(tokens * mlp, tokens * attention + in_attention)
+
+
+def generation_bytes(model: GPT, rows: int, chunk: int, length: int, copied: bool) -> int:
+    """What it takes, beside weights and cache, to read `chunk` tokens at once and decode `rows`.
+
+    A paged or 8-bit cache is `copied`, a part at a time, for PyTorch's attention to read.
+    """
+    config, weight = model.config, model.embed.weight
+    budget = scratch_budget(weight.device)
+    copy = min(measure(model, 1, length) // config.n_layer, budget) if copied else 0
+    prefill = _forward_bytes(config, weight.itemsize, chunk, copy)
+    logits = rows * config.vocab_size
+    step = _forward_bytes(config, weight.itemsize, rows, min(rows * copy, budget))
+    sampling = 24 * min(logits, LOGITS_AT_ONCE)
+    decode = 2 * weight.itemsize * logits + max(step, sampling)
+    return workspace_bytes(weight.device) + weight.itemsize * logits + max(prefill, decode)
+
+
+def request_bytes(model: GPT, options: Generating, rows: int, length: int) -> int:
+    """All that `generate` takes beside the weights, for texts of up to `length` tokens."""
+    if not options.cache:  # the whole text is read at once
+        has_mask = options.compile is False or not has_fused_kernels(model.embed.weight)
+        return generation_bytes(model, rows, length, length, False) + 8 * length**2 * has_mask
+    chunk = min(max(1, length - options.max_new_tokens), chunk_size(model))
+    cache = measure(model, rows, length, options.int8_cache)
+    return cache + generation_bytes(model, rows, chunk, length, options.int8_cache)
+
+
+@dataclass(frozen=True)
+class TrainingMemory:
+    model: GPT  # only its shapes are read
+    context: int
+    dtype: torch.dtype  # of the products
+    device: torch.device
+    val_tokens: int
+    builds_masks: bool
+    free: int  # bytes, before the model is on the device
+    asked_micro_batch: int | None
+    unforeseen: tuple[int, int] = (0, 0)  # bytes that an edit keeps: in all, and for each row
+
+    def peak(self, rows: int, compiled: bool) -> int:
+        """With `rows` sequences in each pass. A compiled run is checked by a plain pass."""
+        weights = count_parameters(self.model)
+        with_adam = sum(w.numel() for n, w in self.model.named_parameters() if not uses_muon(n, w))
+        lasting = 4 * (2 * weights + with_adam)  # fp32 weights, and the optimiser's state
+        gradients = 4 * weights
+        one_pass = max(self.pass_bytes(rows, kind) for kind in {False, compiled})
+        moments = [gradients + one_pass, gradients + self.muon_bytes(), self.validation_bytes()]
+        return workspace_bytes(self.device) + lasting + max(moments)
+
+    def kept_bytes(self, rows: int, compiled: bool) -> int:
+        """What the blocks keep for the backward pass."""
+        config, itemsize, tokens = self.model.config, self.dtype.itemsize, rows * self.context
+        queries, keys = _head_widths(config)
+        mlp_tensors = MLP_TENSORS[config.mlp] - compiled  # compiled code makes one of them again
+        numbers = 2 * config.n_embd + 3 * queries + 3 * keys + mlp_tensors * config.mlp_dim
+        per_layer = 8 * config.n_embd + itemsize * numbers  # the residual stream is in fp32
+        if config.qk_norm and not compiled:
+            per_layer += 5 * (queries + keys)
+        if config.dropout:
+            per_layer += 2 * config.n_embd
+        kept = tokens * config.n_layer * per_layer
+        if self.builds_masks:
+            kept += config.n_layer * itemsize * self.mask_entries()
+        if self.dtype != torch.float32:
+            kept += 2 * count_parameters(self.model)  # 16-bit copies of the weights
+        return kept + self.unforeseen[0] + rows * self.unforeseen[1]
+
+    def pass_bytes(self, rows: int, compiled: bool) -> int:
+        """That, and what the loss and the backward pass make on top of it."""
+        config, itemsize, tokens = self.model.config, self.dtype.itemsize, rows * self.context
+        if compiled:
+            logits = itemsize * tokens * config.vocab_size
+        else:
+            logits = 12 * min(tokens, rows_per_chunk(config, self.device)) * config.vocab_size
+        mlp_gradients = 2 * itemsize * tokens * config.mlp_dim
+        passing = max(logits, mlp_gradients) + 4 * tokens * config.n_embd
+        return self.kept_bytes(rows, compiled) + passing
+
+    def corrected(self, loss: Loss, batch: Tensor) -> "TrainingMemory":
+        """With what the model really keeps on a GPU. A variant may keep its scores, say."""
+
+        def beyond_estimate(rows: int) -> int:
+            tokens, before = batch[:rows, :-1].to(self.device), torch.cuda.memory_allocated()
+            with loss.autocast(self.device), loss.kernels():
+                features = loss.model.features(tokens)
+            kept = torch.cuda.memory_allocated() - before - features.nbytes
+            return kept - self.kept_bytes(rows, compiled=False)
+
+        if self.micro_batch(len(batch), compiled=False) == 1:
+            return self
+        one, two = beyond_estimate(1), beyond_estimate(2)
+        return replace(self, unforeseen=(max(0, 2 * one - two), max(0, two - one)))
+
+    def mask_entries(self) -> int:
+        config = self.model.config
+        return config.n_head // config.n_kv_head * self.context**2
+
+    def muon_bytes(self) -> int:
+        """It stacks the matrices of one shape, and makes a few copies of the stack."""
+        stacks: Counter[torch.Size] = Counter()
+        for name, weight in self.model.named_parameters():
+            stacks[weight.shape] += weight.numel() * uses_muon(name, weight)
+        return 14 * max(stacks.values())
+
+    def validation_bytes(self) -> int:
+        config = self.model.config
+        tokens = max(self.context, min(self.val_tokens, tokens_per_batch(self.device)))
+        logits = 8 * min(tokens, rows_per_chunk(config, self.device)) * config.vocab_size
+        masks = 5 * self.mask_entries() * self.builds_masks
+        return max(_forward_bytes(config, 4, tokens, masks), logits + 4 * tokens * config.n_embd)
+
+    def micro_batch(self, rows: int, compiled: bool) -> int:
+        """The most of `rows` sequences that one pass should take. A CPU takes them all."""
+        if self.asked_micro_batch:
+            return min(rows, self.asked_micro_batch)
+        if self.device.type == "cpu":  # so that a run does not depend on what else is running
+            return rows
+        most = max(1, min(rows, MOST_TOKENS // self.context))
+        while most > 1 and self.peak(most, compiled) > HEADROOM * self.free:
+            most -= 1
+        # Passes of one size need only one compiled step.
+        even = next(size for size in range(most, 0, -1) if rows % size == 0)
+        return even if 2 * even >= most else math.ceil(rows / math.ceil(rows / most))
