@@ -80,7 +80,21 @@ def inductor_never_copies_the_cache(paged):
         assert seen == [buffer.data_ptr() for buffer in cache.layers[0].buffers[:2]]
 
 
+def allow_run_time_loops():
+    """With NumPy 2.4, Triton 3.6's interpreter cannot take a loop's bound from a tensor."""
+    from triton.runtime import interpreter
+
+    prepare = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        prepare(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = mended
+
+
 def interpret():
+    allow_run_time_loops()
     kernel_matches_float64("cpu", [torch.float32, torch.float16])
     # A split with more tiles than its scan of the mask takes at once.
     kernel_matches_float64("cpu", [torch.float32], [(2, 4400, 16)])
