@@ -29,10 +29,11 @@ from kvgpt.fast.stepper import Stepper
 from kvgpt.memory import request_bytes
 from kvgpt.model import GPT
 from kvgpt.options import Generating, build
-from kvgpt.prefill import Reader, context_limit, newer_half
+from kvgpt.prefill import Reader, context_limit, last_tokens, newer_half
 from kvgpt.prefix import common_prefix
 from kvgpt.report import Report
 from kvgpt.sampling import Sampler
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 
 Watcher = Callable[[Report, int, str], None]  # told each row's new text as it comes
@@ -61,11 +62,12 @@ def generate(
 ) -> Report:
     """Continue a prompt, or several. `settings` are generate.py's flags, such as temperature=0."""
     options = build(Generating, settings)
-    texts = [prompt] if isinstance(prompt, str) else prompt or [""]
+    texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
     encoded = [tokenizer.encode_prompt(text) for text in texts]
     length = max(map(len, encoded)) + options.max_new_tokens
-    generator = Generator(model, tokenizer, options, len(texts) * options.num_samples, length)
-    return generator.run(encoded, watch)
+    with leaving_no_trace(model):
+        generator = Generator(model, tokenizer, options, len(texts) * options.num_samples, length)
+        return generator.run(encoded, watch)
 
 
 class Generator:
@@ -74,7 +76,7 @@ class Generator:
     def __init__(
         self, model: GPT, tokenizer: Tokenizer, options: Generating, rows: int, length: int
     ) -> None:
-        self.model, self.tokenizer, self.options = model.eval(), tokenizer, options
+        self.model, self.tokenizer, self.options = model, tokenizer, options
         self.device = model.embed.weight.device
         self.context = context_limit(model, options.context)
         length, int8 = min(length, self.context), options.int8_cache
@@ -129,7 +131,10 @@ class Generator:
             if self.cache:
                 logits = self.step(max(at) + i + 1, tokens, pos)
             else:  # all the work again, for every token
-                texts = [row.tokens[-p - 1 :] for row, p in zip(rows, at, strict=True)]
+                texts = [
+                    held[:p] + row.tokens[-1:]
+                    for held, row, p in zip(self.cached, rows, at, strict=True)
+                ]
                 logits = torch.cat([self.reader.read_uncached(text) for text in texts])
             tokens, pos = self.sample(logits, draws[i], self.options), pos + moves
             picked.append(tokens)
@@ -141,9 +146,15 @@ class Generator:
         return new
 
     @torch.inference_mode()
-    def run(self, prompts: list[list[int]], watch: Watcher | None = None) -> Report:
+    def run(
+        self, prompts: list[list[int]], watch: Watcher | None = None, is_reply: bool = False
+    ) -> Report:
         options, samples = self.options, self.options.num_samples
-        rows = [Completion(p, self.tokenizer, options, i) for p in prompts for i in range(samples)]
+        rows = [
+            Completion(p, self.tokenizer, options, i, is_reply)
+            for p in prompts
+            for i in range(samples)
+        ]
         if len(rows) > 1 or not self.cached:  # idling spoils a row, so only a lone one is kept
             self.cached = [[] for _ in rows]
         report = Report(self.model, self.cache, rows, self.cached, self.estimate)
@@ -167,7 +178,8 @@ class Generator:
         warm, first = self.step.warmup_seconds, []
         start = now()
         for index, prompt in enumerate(prompts):
-            logits, count = self.prefill(index * samples, prompt[-self.context :])
+            fitting = last_tokens(prompt, self.context, self.tokenizer)
+            logits, count = self.prefill(index * samples, fitting)
             first.append(logits.expand(samples, -1))
             for sample in range(1, samples):
                 self.copy_row(index * samples, index * samples + sample)
@@ -184,10 +196,10 @@ class Generator:
         while live := [i for i, row in enumerate(rows) if not row.finish_reason]:
             for i in live:
                 if len(self.cached[i]) == self.context:  # full: start over from the newer half
-                    kept, self.cached[i] = newer_half(self.cached[i], self.context), []
-                    if kept:
+                    full, self.cached[i] = self.cached[i] + rows[i].tokens[-1:], []
+                    if kept := newer_half(full, self.context, self.tokenizer)[:-1]:
                         self.prefill(i, kept)
-                    report.context_restarts += 1
+                    rows[i].context_restarts += 1
             room = min(min(self.context - len(self.cached[i]), rows[i].remaining) for i in live)
             new = self.decode(rows, min(ahead, room))
             report.decode_seconds = now() - start

@@ -359,6 +359,17 @@ class Block(nn.Module):
         return out
 
 
+def every_position(tokens: Tensor, pos: Tensor | int) -> Tensor:
+    """Each token's position, (B or 1, T), given those or only where the rows start."""
+    T = tokens.shape[1]
+    if not isinstance(pos, Tensor):
+        return pos + torch.arange(T, device=tokens.device)[None]
+    given: Tensor = torch.atleast_2d(pos.to(tokens.device))
+    if given.ndim > 2 or given.shape[1] not in (1, T):
+        raise ValueError(f"pos must be a number, or have the shape (B, 1) or (B, {T})")
+    return given if given.shape[1] == T else given + torch.arange(T, device=tokens.device)
+
+
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -389,7 +400,8 @@ class GPT(nn.Module):
             logits = model(prompt, 0, cache)               # prefill: many tokens at once
             logits = model(token, prompt.shape[1], cache)  # decode: one more
 
-        For rows of different lengths, `pos` is a tensor (B, T) of every token's position.
+        For rows of different lengths, `pos` is a tensor: (B, 1) of where each row starts, or
+        (B, T) of every token's position.
         """
         return self.logits(self.features(tokens, pos, cache))
 
@@ -398,8 +410,7 @@ class GPT(nn.Module):
     ) -> Tensor:
         if pos is None and cache is not None:
             raise ValueError("a cache has no cursor: say at which position the tokens start")
-        if not isinstance(pos, Tensor):
-            pos = torch.arange(tokens.shape[1], device=tokens.device)[None] + (pos or 0)
+        pos = every_position(tokens, 0 if pos is None else pos)
         if cache is not None:
             pos = pos.expand_as(tokens)
         x = self.embed(tokens)  # (B, T, C)

@@ -45,6 +45,7 @@ from kvgpt.plan import (
     plan_memory,
     training_dtype,
 )
+from kvgpt.tidy import leaving_no_trace, training_on
 from kvgpt.weights import count_parameters
 from kvgpt.world import World
 
@@ -57,7 +58,7 @@ def train(options: TrainOptions) -> dict[str, Any]:
     if options.batch_size % world.size:
         raise UserError(f"batch_size must divide evenly among the {world.size} processes")
     folder = choose_folder(options)
-    with world.joined(), ExitStack() as held:
+    with leaving_no_trace(), training_on(world.device), world.joined(), ExitStack() as held:
         world.from_lead(lambda: held.enter_context(checkpoint.claim(folder, options.resume)))
         return run(world.from_lead(lambda: make_plan(options, folder)), folder, world)
 
@@ -73,7 +74,9 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
     steps, rows = count_steps(plan, train_text), options.batch_size // world.size
 
     def get_batch(step: int) -> Tensor:
-        tokens = training_batch(train_text, step, options.batch_size, context, options.seed)
+        tokens = training_batch(
+            train_text, step, options.batch_size, context, options.seed, plan.tokenizer.prefix
+        )
         mine = torch.from_numpy(tokens[world.rank * rows :][:rows])
         return mine.pin_memory() if device.type == "cuda" else mine
 
@@ -175,6 +178,8 @@ def run(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
                 start, logged = clock(device), step
 
     if world.lead:
+        best = checkpoint.read_manifest(folder).best
+        result |= {"best_step": best.step, "best_val_loss": best.val_loss}
         result |= {"out": str(folder), "signal": signal}
         note(summary(result))
         if signal:

@@ -16,8 +16,8 @@ from statistics import median
 from benchmarks.common import KVGPT, SMOLLM2, against, timed_process
 from kvgpt import cli
 from kvgpt.console import facts, note, table
-from kvgpt.documents import find_sources
 from kvgpt.options import Data
+from kvgpt.sources import find_sources
 
 TRANSFORMERS = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer

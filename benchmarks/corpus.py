@@ -16,9 +16,8 @@ from benchmarks.common import against
 from kvgpt.console import facts
 from kvgpt.corpus import choose_tokenizer, prepare
 from kvgpt.device import peak_memory
-from kvgpt.documents import find_sources
 from kvgpt.options import Data
-from kvgpt.tokenizer import pieces
+from kvgpt.sources import find_sources
 from kvgpt.units import parse_bytes
 
 
@@ -33,7 +32,7 @@ def main() -> None:
         -(-parse_bytes(args.size) // len(text)),
     )
     tokenizer.encode("warm")
-    ready, start = [[piece] for piece in pieces([text])] * 20, time.perf_counter()
+    ready, start = [[piece] for piece in tokenizer.cut([text])] * 20, time.perf_counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # already in memory, and nothing is kept
         sum(len(ids[0]) for ids in pool.map(tokenizer.encode_pieces, ready))
     bare = 20 * len(text) / (time.perf_counter() - start)

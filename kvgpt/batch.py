@@ -1,5 +1,6 @@
 """Run many requests through one pool. Each step: admit, prefill a little, decode everyone."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,14 +12,14 @@ from torch import Tensor
 
 from kvgpt.anatomy import measure
 from kvgpt.completion import Completion
-from kvgpt.device import peak_memory, require_memory
+from kvgpt.device import free_memory, peak_memory, require_memory
 from kvgpt.errors import UserError
 from kvgpt.fast.paths import choose_paths
 from kvgpt.fast.stepper import READ_IN_PLACE, Stepper, widest_bucket
 from kvgpt.memory import generation_bytes
 from kvgpt.model import GPT
 from kvgpt.options import Serving, build
-from kvgpt.prefill import Reader, chunk_size, context_limit, newer_half
+from kvgpt.prefill import Reader, chunk_size, context_limit, last_tokens, newer_half
 from kvgpt.sampling import Sampler
 from kvgpt.serving.beams import Beams
 from kvgpt.serving.blocks import BlockManager, Sequence
@@ -27,6 +28,7 @@ from kvgpt.serving.pool import Pool
 from kvgpt.serving.requests import Request, parse_requests
 from kvgpt.serving.scheduler import Job, Scheduler
 from kvgpt.serving.stats import Stats
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.units import format_bytes, parse_bytes
 from kvgpt.weights import weight_bytes
@@ -45,7 +47,8 @@ def batch(
     """What `kvgpt batch --json` prints. `settings` are its flags, such as cache_memory="1GB"."""
     options = build(Serving, settings)
     rows = ((f"request {number}", row) for number, row in enumerate(requests, 1))
-    return Engine(model, tokenizer, parse_requests(rows, options), options).run(on_result)
+    with leaving_no_trace(model):
+        return Engine(model, tokenizer, parse_requests(rows, options), options).run(on_result)
 
 
 class Engine:
@@ -53,18 +56,14 @@ class Engine:
         self, model: GPT, tokenizer: Tokenizer, requests: list[Request], options: Serving,
         finished: Iterable[Result] = (),
     ) -> None:  # fmt: skip
-        self.model, self.tokenizer, self.requests = model.eval(), tokenizer, requests
+        self.model, self.tokenizer, self.requests = model, tokenizer, requests
         self.device, self.context = model.embed.weight.device, context_limit(model, options.context)
         size, int8 = options.block_size, options.int8_cache
         block_bytes = size * measure(model, 1, 1, int8)
-        memory = parse_bytes(options.cache_memory)
-        count = memory // block_bytes
+        memory = parse_bytes(options.cache_memory or min(10**9, free_memory(self.device) // 2))
         require_memory(memory, self.device, "the pool", "lower --cache-memory")
-        windows = [attn.window for attn in model.attentions()]
-        window = max(windows) if all(windows) and not options.reserve else 0
-        self.blocks = BlockManager(count, size, window)
+        count, usable, jobs = memory // block_bytes, 0, []
         reserve = min(self.context, model.config.context) if options.reserve else 0
-        self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
         self.results = {(row["index"], row["sample"]): row for row in finished}
         self.work: dict[int, tuple[int, int, Completion, Beams | None]] = {}  # by arrival
         for index, request in enumerate(requests):
@@ -72,7 +71,7 @@ class Engine:
             total = len(prompt) + settings.max_new_tokens - 1  # the last token is never fed
             longest, width = min(total, self.context), settings.num_beams
             shared = (len(prompt) - 1) // size if total <= self.context else 0
-            needed = width * self.blocks.blocks_for(max(1, longest, reserve)) - (width - 1) * shared
+            needed = width * math.ceil(max(1, longest, reserve) / size) - (width - 1) * shared
             if needed > count:
                 raise UserError(
                     f"{request.name} needs {needed:,} blocks, and the pool has {count:,}: raise "
@@ -87,13 +86,21 @@ class Engine:
                 if (index, sample) not in self.results:
                     ends = () if settings.ignore_eos else tokenizer.eos_ids
                     beams = Beams(width, settings.max_new_tokens, ends) if width > 1 else None
-                    job = Job(len(self.work), [Sequence(prompt[-self.context :])], longest, width)
+                    fitting = Sequence(last_tokens(prompt, self.context, tokenizer))
+                    job = Job(len(self.work), [fitting], longest, width)
                     completion = Completion(prompt, tokenizer, settings, sample)
                     self.work[job.arrival] = index, sample, completion, beams
                     if not completion.finish_reason:
-                        self.scheduler.add(job)
+                        jobs.append(job)
+                        usable += width * math.ceil(max(longest, reserve) / size)
 
-        jobs = self.scheduler.waiting
+        count = min(count, max(1, usable))  # with more, some blocks could never be used
+        windows = [attn.window for attn in model.attentions()]
+        window = max(windows) if all(windows) and not options.reserve else 0
+        self.blocks = BlockManager(count, size, window)
+        self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
+        for job in jobs:
+            self.scheduler.add(job)
         self.longest = max((job.longest for job in jobs), default=1)
         rows = min(options.max_running, count, sum(job.width for job in jobs))
         longest_prompt = max((len(job.sequences[0].tokens) for job in jobs), default=1)
@@ -214,8 +221,10 @@ class Engine:
                 elif job.sequences[0].stored == self.context:  # the same rule as generate.py
                     scheduler.remove(job)
                     job.sequences = [
-                        Sequence(newer_half(s.tokens, self.context)) for s in job.sequences
+                        Sequence(newer_half(s.tokens, self.context, self.tokenizer))
+                        for s in job.sequences
                     ]
+                    self.work[job.arrival][2].context_restarts += 1
                     scheduler.add(job)
             if on_step:
                 on_step(stats)

@@ -9,28 +9,26 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 import msgspec
-import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 from torch import Tensor
 
 from kvgpt.errors import UserError
-from kvgpt.files import atomic, read_json, write_json
-from kvgpt.hub import MANIFEST, TOKENIZER
+from kvgpt.files import UNSAVED, atomic, read_json, remove_leftovers, write_json
+from kvgpt.hub import MANIFEST, RUN_NAME, RUNS, TOKENIZER
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Count, Natural, build
+from kvgpt.probe import LongProbe, computes_the_same, long_probe, probe
 from kvgpt.sizing.layout import Layer
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.weights import assemble, count_parameters, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
-UNSAVED = ".unsaved"  # marks a folder whose files, so far, are not worth keeping
+FORMAT_VERSION = 2
 TENSOR_FILE = re.compile(r"(weights|optimizer)-\d+\.safetensors")
 
 
@@ -39,6 +37,7 @@ class Snapshot:
     step: int
     val_loss: float | None
     probe: list[float]
+    long_probe: LongProbe | None = None  # format 1 has none
 
     @property
     def weights(self) -> str:
@@ -50,7 +49,7 @@ class Snapshot:
 
 
 class Training(TypedDict, total=False):
-    """A run in progress has the first five. Conversion keeps `options` and `tokens`."""
+    """A run in progress has the first five. Conversion keeps what uptraining needs of them."""
 
     options: dict[str, Any]
     context: Count
@@ -70,17 +69,6 @@ class Manifest:
     cache: list[Layer]  # this and the next let `kvgpt size` answer without building the model
     parameters: int
     training: Training = field(default_factory=Training)
-
-
-@torch.no_grad()
-def probe(model: GPT) -> list[float]:
-    """A few fp32 logits for a fixed input: a fingerprint of the code and the weights together."""
-    config, was_training = model.config, model.training
-    tokens = (torch.arange(min(config.context, 48)) ** 2 * 37 + 11) % min(config.vocab_size, 4096)
-    features = model.eval().features(tokens[None].to(model.embed.weight.device))
-    logits = model.logits(features[0].flip(0)[::6])[:, :4]
-    model.train(was_training)
-    return [float(f"{x:.6g}") for x in logits.flatten().tolist()]
 
 
 def _checksum(path: Path) -> int:
@@ -119,15 +107,13 @@ def read_model(folder: Path, latest: bool = False, allow_edited: bool = False) -
     snapshot = manifest.latest if latest else manifest.best
     weights = read_tensors(_verified(folder, manifest, snapshot.weights))
     model = assemble(build(GPTConfig, manifest.model), weights, folder)
-    if not allow_edited:
-        now, then = torch.tensor(probe(model)), torch.tensor(snapshot.probe)
-        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-3, atol=2e-3):
-            raise UserError(
-                f"model.py no longer computes what it did when {folder} was saved: the same "
-                "weights give other logits, so the text would be degraded. Undo the edit to "
-                f"model.py (or to {MANIFEST}), or train again. To run or fine-tune it "
-                "as edited, pass --allow-edited"
-            )
+    if not allow_edited and not computes_the_same(model, snapshot.probe, snapshot.long_probe):
+        raise UserError(
+            f"model.py no longer computes what it did when {folder} was saved: the same "
+            "weights give other logits, so the text would be degraded. Undo the edit to "
+            f"model.py (or to {MANIFEST}), or train again. To run or fine-tune it "
+            "as edited, pass --allow-edited"
+        )
     return model
 
 
@@ -149,7 +135,7 @@ def save(
     old = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if old and step <= old.latest.step:
         raise UserError(f"{folder} already holds step {old.latest.step}: choose another folder")
-    latest = best = Snapshot(step, val_loss, probe(model))
+    latest = best = Snapshot(step, val_loss, probe(model), long_probe(model))
     if old and old.best.val_loss is not None and (val_loss is None or val_loss > old.best.val_loss):
         best = old.best
     checksums = {
@@ -182,18 +168,30 @@ def save(
                     write_tensors(tensors, scratch)
                     checksums[name] = _checksum(scratch)
         write_json(folder / MANIFEST, asdict(replace(manifest, checksums=checksums)))
-    except (OSError, SafetensorError) as error:
-        kept = f"The checkpoint of step {old.latest.step} is whole. " if old else ""
-        raise UserError(f"cannot save in {folder}: {error}. {kept}Free some disk space") from None
+    except (OSError, UserError) as error:
+        kept = f". The checkpoint of step {old.latest.step} is whole" if old else ""
+        raise UserError(f"cannot save in {folder}: {error}{kept}") from None
     (folder / UNSAVED).unlink(missing_ok=True)
     for path in folder.iterdir():
         if TENSOR_FILE.fullmatch(path.name) and path.name not in checksums:
             path.unlink()
 
 
+def remove_abandoned_runs() -> None:
+    """Those that we named, and that were killed before their first save."""
+    for marker in RUNS.glob(f"*/{UNSAVED}"):
+        folder = marker.parent
+        if RUN_NAME.fullmatch(folder.name):
+            with suppress(Timeout, OSError), FileLock(folder / ".lock", timeout=0):
+                if not (folder / MANIFEST).exists():
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[None]:
     """Hold `folder` for one run. The system frees the lock however the process ends."""
+    if RUN_NAME.fullmatch(folder.name) and not folder.exists():
+        remove_abandoned_runs()
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -201,8 +199,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
     except Timeout:
         raise UserError(f"another run is writing to {folder}: choose another --out") from None
     with lock:
-        for partial in folder.glob(".partial-*"):
-            shutil.rmtree(partial)
+        remove_leftovers(folder)
         names = {path.name for path in folder.iterdir()}
         if MANIFEST in names and not resume:
             raise UserError(f"{folder} already holds a run: add --resume, or choose another --out")
@@ -212,8 +209,12 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
                     f"{folder} is not empty and has no {MANIFEST}: choose another --out"
                 )
             (folder / UNSAVED).touch()
+            for path in folder.iterdir():  # from a first save that was cut short
+                if TENSOR_FILE.fullmatch(path.name):
+                    path.unlink()
         try:
             yield
         finally:
-            if new and {path.name for path in folder.iterdir()} == {".lock", UNSAVED}:  # no start
+            names = {path.name for path in folder.iterdir()}
+            if new and not names & {MANIFEST, "metrics.jsonl"}:  # nothing to load, or to look at
                 shutil.rmtree(folder, ignore_errors=True)

@@ -72,6 +72,8 @@ def _train(args: list[str], show: bool) -> Result:
     given = parse(o.TrainOptions, args)
     if given.budget and given.steps and not given.resume:
         raise UserError("--budget and --steps both set the run's length: drop one")
+    if given.init and given.tokenizer != o.TrainOptions.tokenizer and not given.resume:
+        raise UserError("--tokenizer has no effect, as --init brings the model's own. Drop it")
     saved = Path(given.out or "") / MANIFEST
     base = o.TrainOptions()
     if given.config is None and given.resume and given.out and saved.exists():
@@ -81,8 +83,8 @@ def _train(args: list[str], show: bool) -> Result:
                 if base.data and not given.data:
                     note(f"the run's own data is {' '.join(base.data)}")
     elif given.config or not given.init:
-        init = {"init": given.init} if given.init else {}
-        base = o.TrainOptions.from_file(given.config or "default", **init)
+        deciding = {key: x for key in ("init", "data") if (x := getattr(given, key))}
+        base = o.TrainOptions.from_file(given.config or "default", **deciding)
     options = parse(o.TrainOptions, args, base)
     from kvgpt.train import train
 
@@ -101,9 +103,11 @@ def _eval(args: list[str], show: bool) -> Result:
     from kvgpt.corpus import prepare
     from kvgpt.evaluate import evaluate
     from kvgpt.load import load_source
+    from kvgpt.sources import require_effect
 
     if not options.data:
         raise UserError("name the text to evaluate on with --data")
+    require_effect(options)
     model, tokenizer = load_source(options)
     text = prepare(options, tokenizer).whole()
     score = evaluate(
@@ -152,7 +156,10 @@ def _reporting(kind: type, module: str) -> Command:
         if plot := getattr(options, "plot", None):
             require_writable(Path(plot))
         code = importlib.import_module(f"kvgpt.{module}")
-        result: Result = getattr(code, module.rpartition(".")[2])(options)
+        from kvgpt.tidy import leaving_no_trace
+
+        with leaving_no_trace():
+            result: Result = getattr(code, module.rpartition(".")[2])(options)
         if show:
             print(printable(code.show(result)))
         if "plot" in result:
@@ -225,5 +232,8 @@ def script(*command: str) -> NoReturn:
             stream.reconfigure(encoding="utf-8", errors=errors)
     gc.set_threshold(50_000)  # importing torch makes many objects, and next to no garbage
     code = run([*command, *sys.argv[1:]])
-    gc.freeze()  # collecting torch's objects at exit takes a noticeable moment, for nothing
+    # Collecting torch's objects at exit takes a noticeable moment, for nothing. But Triton's
+    # bindings would report theirs as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
     sys.exit(code)

@@ -1,32 +1,40 @@
 """One sequence being written: its tokens, its text so far, and whether it has ended."""
 
 import random
+from itertools import compress
 from typing import Any
 
 from kvgpt.errors import UserError
 from kvgpt.options import Sampling
+from kvgpt.streaming import text_stream
 from kvgpt.tokenizer import Tokenizer
 
 NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or too large for float16. "
     "Try --dtype float32"
 )
-BROKEN = "\ufffd"  # what half a character decodes to
 
 
 class Completion:
     def __init__(
-        self, prompt: list[int], tokenizer: Tokenizer, settings: Sampling, sample: int = 0
+        self,
+        prompt: list[int],
+        tokenizer: Tokenizer,
+        settings: Sampling,
+        sample: int = 0,
+        is_reply: bool = False,
     ) -> None:
+        """A chat's reply is a text of its own. Any other completion goes on from its prompt's."""
         self.tokenizer, self.settings = tokenizer, settings
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.finish_reason = None if settings.max_new_tokens else "length"  # or "eos", or "stop"
+        self.context_restarts = 0
         seed = None if settings.seed is None else f"{settings.seed} {sample} {prompt}"
         self._random = random.Random(seed)
+        self._stream = text_stream(tokenizer, [] if is_reply else prompt)
         self._released: list[str] = []
         self._held = ""  # text that may yet turn out to begin a stop string
-        self._from = self._seen = 0  # tokens to decode from; characters of that already given
-        self._anchor(0)
+        self._shown: list[bool] = []  # for each of its characters: not if it names a special token
 
     @property
     def token_ids(self) -> list[int]:
@@ -53,41 +61,41 @@ class Completion:
             self.finish_reason = "eos"
         elif not self.remaining:
             self.finish_reason = "length"
-        text, stops = self._held + self._decode_new(), self.settings.stop
-        keep = 0
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            text, self.finish_reason = text[: min(found)], "stop"
-        elif not self.finish_reason:
-            starts = (
-                n
-                for s in stops
-                for n in range(1, min(len(s), len(text) + 1))
-                if text.endswith(s[:n])
+
+        if self.finish_reason != "eos":
+            self._hold(self._stream.step(token))
+        if self.finish_reason:
+            self._hold(self._stream.flush())
+        # A special token has no text, but a stop string may name it.
+        if self.settings.stop and (name := self.tokenizer.special_tokens.get(token)):
+            named = any(name in stop for stop in self.settings.stop)
+            self._hold(name if named else "", shown=False)
+        return self._release()
+
+    def _hold(self, text: str, shown: bool = True) -> None:
+        self._held += text
+        self._shown += [shown] * len(text)
+
+    def _release(self) -> str:
+        held, stops = self._held, self.settings.stop
+        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
+            certain, self.finish_reason = min(found), "stop"
+        elif self.finish_reason or not stops:
+            certain = len(held)
+        else:
+            may_begin_a_stop = (
+                at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops)
             )
-            keep = max(starts, default=0)
-        text, self._held = text[: len(text) - keep], text[len(text) - keep :]
+            certain = next(may_begin_a_stop, len(held))
+        text = "".join(compress(held[:certain], self._shown))
+        self._held, self._shown = held[certain:], self._shown[certain:]
         self._released.append(text)
         return text
 
-    def _decode_new(self) -> str:
-        """A token's text can depend on its neighbours, so decode a few together."""
-        end = len(self.tokens) - (self.finish_reason == "eos")
-        text = whole = self.tokenizer.decode(self.tokens[self._from : end])
-        if not self.finish_reason:  # the last character may be waiting for more bytes
-            text = text[: max(len(text.rstrip(BROKEN)), len(text) - 16)]
-        new, self._seen = text[self._seen :], max(self._seen, len(text))
-        if end - self._from > 24:
-            self._anchor(len(whole) - self._seen)
-        return new
-
-    def _anchor(self, pending: int) -> None:
-        """From now on decode only from a few tokens back, at the start of a character."""
-        for back in range(4 + 4 * pending, 12 + 4 * pending):
-            self._from = max(0, len(self.tokens) - back)
-            text = self.tokenizer.decode(self.tokens[self._from :])
-            if text and not text.startswith(BROKEN):
-                break
-        self._seen = len(text) - pending
-
     def as_json(self) -> dict[str, Any]:
-        return {"text": self.text, "token_ids": self.token_ids, "finish_reason": self.finish_reason}
+        return {
+            "text": self.text,
+            "token_ids": self.token_ids,
+            "finish_reason": self.finish_reason,
+            "context_restarts": self.context_restarts,
+        }

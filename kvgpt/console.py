@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import TextIO
 
 _quiet = ContextVar("quiet", default=False)
+_streaming: ContextVar["LiveText | None"] = ContextVar("streaming", default=None)
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -50,7 +51,9 @@ def _fill(line: str, stream: TextIO, indent: int = 2) -> str:
 
 
 def note(text: str) -> None:
-    if not _quiet.get():
+    if (stream := _streaming.get()) and stream.begun and not _quiet.get():
+        stream.held_notes.append(text)  # it would land inside the text
+    elif not _quiet.get():
         try:
             lines = (_fill(line, sys.stderr) for line in printable(text).split("\n"))
             print("\n".join(lines), file=sys.stderr, flush=True)
@@ -127,6 +130,8 @@ class LiveText:
         from rich.live import Live
 
         self.echo, self.line, self.drawn = echo, "", 0.0
+        self.begun = False  # from the first text or meter on, notes wait for the end
+        self.held_notes: list[str] = []
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.live = None
         if sys.stderr.isatty() and self.console.is_interactive and not _quiet.get():
@@ -141,11 +146,11 @@ class LiveText:
         self.shared = self.live is not None and sys.stdout.isatty()
 
     def __enter__(self) -> "LiveText":
-        if self.live:
-            self.live.start()
+        self.token = _streaming.set(self)
         return self
 
     def write(self, text: str) -> None:
+        self.begun |= self.echo
         if self.echo and self.shared:
             self.line += printable(text)
         elif self.echo and text:
@@ -156,6 +161,8 @@ class LiveText:
             return
         from rich.text import Text
 
+        self.begun = True
+        self.live.start()
         # Wrap here: a line that the terminal wraps cannot be erased for the next redraw.
         *finished, self.line = self._wrapped(self.line)
         above = [self.line] if self.shared and self.echo else []
@@ -179,8 +186,11 @@ class LiveText:
         return lines
 
     def __exit__(self, *_: object) -> None:
+        _streaming.reset(self.token)
         if self.live:
             self.live.update("")
             self.live.stop()
-        if self.echo:
+        if self.echo and self.begun:
             print(self.line, flush=True)
+        for text in self.held_notes:
+            note(text)

@@ -25,6 +25,8 @@ from kvgpt.load import load, load_config
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import ConvertOptions
 from kvgpt.plan import training_record
+from kvgpt.sources import require_effect
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 
 CONTEXT = 512  # of a calibration sequence, at most
@@ -72,7 +74,7 @@ def calibration_text(
             )
         starts = np.linspace(0, len(train) - context - 1, rows, dtype=int)
         order = np.random.default_rng(options.seed).permutation(rows)
-        return torch.from_numpy(train.windows(starts[order], context + 1)), val
+        return torch.from_numpy(train.windows(starts[order], context + 1, tokenizer.prefix)), val
     note("there is no --data, so the model writes its own calibration text")
     report = generate(
         model, tokenizer, "", num_samples=rows + -(-HELD_OUT_TOKENS // context), temperature=1.0,
@@ -83,9 +85,11 @@ def calibration_text(
     return text[:rows], Split.of(rest, [0], [len(rest)])
 
 
+@leaving_no_trace()
 def convert(options: ConvertOptions) -> dict[str, Any]:
     out = Path(options.out) if options.out else new_run_path(suffix=f"-kv{options.n_kv_head}")
-    require_new(out)
+    require_new(out, takes_unsaved=True)
+    require_effect(options)
     target_config(load_config(options.model), options.n_kv_head)  # refuse before any download
     source, device = str(locate(options.model)), choose_device(options.device)
     # Fitting needs float64, which Apple's GPUs lack.
@@ -104,7 +108,7 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
         result[f"cache_bytes_per_token_{when}"] = measure(which, 1, 1, dtype=torch.bfloat16)
     # Uptraining takes its budget and its learning rates from the source's record.
     passed_on: Any = {
-        k: x for k, x in training_record(source).items() if k in ("options", "tokens")
+        k: x for k, x in training_record(source).items() if k in ("options", "tokens", "checksum")
     }
     with checkpoint.claim(out, resume=False):
         record = passed_on | {"converted": options.shareable()}

@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, fields
@@ -17,15 +17,19 @@ from filelock import FileLock
 
 from kvgpt import tokenizer as tokenizers
 from kvgpt.console import progress, quiet
-from kvgpt.documents import Document, find_sources, read_documents, stamp
+from kvgpt.documents import Document, read_documents, stamp
 from kvgpt.errors import UserError
 from kvgpt.files import atomic, cache_dir, digest, write_json
+from kvgpt.housekeeping import trim_cache
+from kvgpt.limits import usable_cores
 from kvgpt.options import Data
-from kvgpt.tokenizer import Ids, Tokenizer, pieces
+from kvgpt.pieces import Piece
+from kvgpt.sources import find_sources
+from kvgpt.tokenizer import Ids, Tokenizer
 
 BATCH_CHARACTERS = 500_000  # handed to one tokenising thread
 BPE_CHARACTERS = 100_000_000  # a BPE is learned from at most this much text
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,13 @@ class Split:
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
-    def windows(self, starts: Any, length: int) -> Ids:
+    def windows(self, starts: Any, length: int, opening: Sequence[int] = ()) -> Ids:
+        """A model that expects a begin-of-text token gets that `opening` in place of the first."""
         at = np.asarray(starts)[:, None] + np.arange(length)
         stretch = np.searchsorted(self.offsets, at, side="right") - 1
-        return np.asarray(self.tokens[self.starts[stretch] + at - self.offsets[stretch]], np.int64)
+        rows = np.array(self.tokens[self.starts[stretch] + at - self.offsets[stretch]], np.int64)
+        rows[:, : len(opening)] = opening[:length]
+        return rows
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,9 @@ class Corpus:
         return Split.of(self.tokens, starts, cuts), Split.of(self.tokens, cuts, ends)
 
 
-def training_batch(text: Split, step: int, rows: int, context: int, seed: int) -> Ids:
+def training_batch(
+    text: Split, step: int, rows: int, context: int, seed: int, opening: Sequence[int] = ()
+) -> Ids:
     """(rows, context + 1) tokens. Each epoch visits the text once, cut and shuffled afresh.
 
     The batch depends on nothing but these arguments, so a resumed run has no data state to
@@ -82,7 +91,7 @@ def training_batch(text: Split, step: int, rows: int, context: int, seed: int) -
     for index in range(step * rows, (step + 1) * rows):
         epoch, place = divmod(index, per_epoch)
         starts.append(_epoch(len(text), per_epoch, context, seed, epoch)[place])
-    return text.windows(starts, context + 1)
+    return text.windows(starts, context + 1, opening)
 
 
 @lru_cache(maxsize=2)
@@ -102,9 +111,10 @@ def choose_tokenizer(name: str, data: Data) -> Tokenizer:
         characters = 0
         with quiet():  # `prepare` will say what was left out
             sources = find_sources(data)
-        for batch in _batches(read_documents(sources, data)):
-            texts += [text for text, _ in batch]
-            if (characters := characters + sum(len(text) for text, _ in batch)) > BPE_CHARACTERS:
+        for batch in _batches(read_documents(sources, data), Tokenizer()):
+            texts += [piece.text for piece, _ in batch]
+            characters += sum(len(piece.text) for piece, _ in batch)
+            if characters > BPE_CHARACTERS:
                 break
         return tokenizers.train_bpe(texts, int(size))
     import tiktoken
@@ -127,12 +137,15 @@ def prepare(data: Data, tokenizer: Tokenizer) -> Corpus:
     inputs = digest([CACHE_VERSION, [stamp(source) for source in sources]])
     dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32)
     folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)  # which marks it as used
     index, token_file, start_file = (folder / name for name in ("index.json", "tokens", "starts"))
     with FileLock(folder / "lock"):
         saved = json.loads(index.read_bytes()) if index.exists() else {}
         sizes = [path.stat().st_size for path in (token_file, start_file) if path.exists()]
         if (saved.get("inputs"), saved.get("sizes")) != (inputs, sizes):
             index.unlink(missing_ok=True)
+            in_use = [folder, *map(Path, sources)]
+            trim_cache(in_use)
             with (
                 atomic(token_file) as a, a.open("wb") as tokens,
                 atomic(start_file) as b, b.open("wb") as starts,
@@ -144,17 +157,20 @@ def prepare(data: Data, tokenizer: Tokenizer) -> Corpus:
                 )
             sizes = [path.stat().st_size for path in (token_file, start_file)]
             write_json(index, saved := {"inputs": inputs, "sizes": sizes, "checksum": checksum})
+            trim_cache(in_use)
         ids = np.memmap(token_file, dtype, mode="r")
         return Corpus(ids, np.fromfile(start_file, np.int64), saved["checksum"])
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[tuple[str, bool]]]:
+def _batches(
+    documents: Iterable[Document], tokenizer: Tokenizer
+) -> Iterator[list[tuple[Piece, bool]]]:
     """Pieces of text, each with whether it begins a document."""
     batch, size = [], 0
     for document in documents:
-        for index, piece in enumerate(pieces(document)):
+        for index, piece in enumerate(tokenizer.cut(document)):
             batch.append((piece, index == 0))
-            if (size := size + len(piece)) >= BATCH_CHARACTERS:
+            if (size := size + len(piece.text)) >= BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -165,21 +181,22 @@ def _encoded(documents: Iterable[Document], tokenizer: Tokenizer, dtype: Any) ->
     """(tokens, document starts, characters) for each batch in order, with few in memory."""
     separator = np.array([tokenizer.eos_ids[0], *tokenizer.prefix], dtype)
 
-    def encode(batch: list[tuple[str, bool]]) -> tuple[Ids, list[int], int]:
+    def encode(batch: list[tuple[Piece, bool]]) -> tuple[Ids, list[int], int]:
         parts: list[Ids] = []
-        starts, length, texts = [], 0, [text for text, _ in batch]
-        for (_, first), ids in zip(batch, tokenizer.encode_pieces(texts), strict=True):
+        starts, length, pieces = [], 0, [piece for piece, _ in batch]
+        for (_, first), ids in zip(batch, tokenizer.encode_pieces(pieces), strict=True):
             if first:
                 starts.append(length)
                 parts.append(separator)
             parts.append(ids)
             length += len(ids) + first * len(separator)
-        return np.concatenate(parts, dtype=dtype, casting="unsafe"), starts, sum(map(len, texts))
+        characters = sum(len(piece.text) for piece in pieces)
+        return np.concatenate(parts, dtype=dtype, casting="unsafe"), starts, characters
 
-    threads = min(os.cpu_count() or 1, 16)
+    threads = min(usable_cores(), 16)
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[tuple[Ids, list[int], int]]] = deque()
-        for batch in _batches(documents):
+        for batch in _batches(documents, tokenizer):
             waiting.append(pool.submit(encode, batch))
             if len(waiting) > 2 * threads:
                 yield waiting.popleft().result()

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from kvgpt.errors import UserError
+from kvgpt.limits import memory_left
 from kvgpt.units import counted, format_bytes
 
 HOST = torch.device("cpu")
@@ -24,8 +25,7 @@ def choose_device(name: str | None = None) -> torch.device:
     if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
         raise UserError(f"there is no device {name!r} here: use {' or '.join(usable)}")
     if kind == "cuda":
-        torch.cuda.set_device(int(index or torch.cuda.current_device()))
-        return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cuda", int(index or torch.cuda.current_device()))
     return torch.device(kind)
 
 
@@ -34,7 +34,7 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return True
     if device.type == "cuda":
-        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+        return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "mps":
         return dtype == torch.float16
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
@@ -101,14 +101,12 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its machine
-    cap = limit.read_text().strip() if limit.exists() else ""
     available = psutil.virtual_memory().available
     if device.type == "mps":  # it shares the machine's memory, and may use only part of it
         spare = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
         allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(available + spare, allowed)
-    return min(available, int(cap)) if cap.isdecimal() else available
+    return int(min(available, memory_left()))
 
 
 def scratch_budget(device: torch.device) -> int:

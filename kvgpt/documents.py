@@ -1,125 +1,66 @@
-"""Turn `--data` into documents: find the files, and read each format as a stream of text."""
+"""Read each format of data as documents, which are streams of text."""
 
 import glob
 import io
-import os
+import lzma
 import re
 import shlex
-import shutil
-import sysconfig
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TypeVar
-from urllib.parse import urlparse
 
-from kvgpt.console import note
-from kvgpt.errors import UserError
-from kvgpt.files import atomic, cache_dir, digest, not_utf8, parse_object
-from kvgpt.hub import MANIFEST, RUNS, TOKENIZER
+from kvgpt.errors import UserError, first_line
+from kvgpt.files import only_utf8
 from kvgpt.options import Data
-from kvgpt.tables import read_csv, read_parquet, texts
-from kvgpt.units import counted
+from kvgpt.records import read_json_lines, read_json_records
+from kvgpt.tables import PROSE, TEXT_COLUMNS, match_column, read_csv, read_parquet, texts
 
 T = TypeVar("T")
 Document = Iterable[str]  # in chunks, as one document may be larger than memory
 Source = Path | str  # a file, or the name of a dataset
 
-TABLES = {".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"}
-TEXTS = {
-    f".{suffix}"
-    for suffix in """txt text md markdown mdx rst tex org adoc html htm xml css py pyi js jsx ts tsx
-    c h cc cpp hpp cu cs java kt scala go rs rb php pl lua r jl swift m sh bash sql hs ml ex erl clj
-    lisp zig dart vue toml yaml yml ini cfg""".split()  # noqa: SIM905
-} | {""}
-PACKED = {
-    ".gz",
-    ".bz2",
-    ".xz",
-    ".zst",
-    ".zip",
-    ".tar",
-    ".pdf",
-    ".docx",
-    ".xlsx",
-    ".epub",
-    ".png",
-    ".jpg",
-    ".jpeg",
-}
+TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+NOT_TEXT = {".zip", ".tar", ".tgz", ".pdf", ".docx", ".xlsx", ".epub", ".png", ".jpg", ".jpeg"}
+CHUNK = 1 << 20  # characters
 
 
-def find_sources(data: Data) -> list[Source]:
-    if not data.data:  # the top level of the standard library: about 4 MB, with no download
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    found: list[Source] = []
-    for item in data.data:
-        path = Path(item).expanduser()
-        if item.startswith("hf:"):
-            found.append(item[3:])
-        elif item.lower().startswith(("http://", "https://")):
-            found.append(_download(item))
-        else:
-            names = [path] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-            if not names:
-                raise UserError(
-                    f"--data {item} matches no file from {Path.cwd()}. "
-                    "For a Hub dataset, write hf:NAME"
-                )
-            for match in map(Path, names):
-                if not any(_excluded(part, data.exclude) for part in (match, *match.parents)):
-                    found += _walk(match, data.exclude) if match.is_dir() else [match.resolve()]
-    if not found:
-        raise UserError(f"--data {' '.join(data.data)} holds no text, CSV, JSON Lines or Parquet")
-    return list(dict.fromkeys(found))
+def format_of(name: str) -> str:
+    """The ending that says how to read a file: .jsonl for a.jsonl, and for a.jsonl.gz."""
+    path = Path(name.lower())
+    return (Path(path.stem) if path.suffix in COMPRESSIONS else path).suffix
 
 
-def _excluded(path: Path, patterns: list[str]) -> bool:
-    return any(map(path.match, filter(None, patterns)))
+def _open(path: Path) -> IO[bytes]:
+    import fsspec
+
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    file: IO[bytes] = fsspec.filesystem("file").open(str(path), compression=compression)
+    return file
 
 
-def _walk(folder: Path, exclude: list[str]) -> list[Path]:
-    files, skipped, passed = [], [], []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-        folders[:] = [name for name in folders if not _excluded(Path(parent, name), exclude)]
-        ours = {MANIFEST, TOKENIZER} <= set(names) or Path(parent).resolve() == RUNS.resolve()
-        if ours or "pyvenv.cfg" in names or Path(parent).relative_to(folder).name == "node_modules":
-            folders.clear()
-            passed.append(parent)
-            continue
-        passed += [str(link) for name in folders if (link := Path(parent, name)).is_symlink()]
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if _excluded(path, exclude):
-                continue
-            if path.suffix.lower() in TEXTS | TABLES and path.is_file():
-                files.append(path.resolve())
-            else:
-                skipped.append(path.suffix.lower())
-    if skipped:
-        kinds, count = " ".join(sorted(set(skipped))[:8]), counted(len(skipped), "file")
-        note(f"{folder}: left out {count} ({kinds}). To read such files, name them in --data")
-    if passed:
-        note(f"left out runs, installed packages and linked folders: {', '.join(passed[:8])}")
-    return files
+def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """It drops a BOM, and reads CRLF as LF."""
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _download(url: str) -> Path:
-    import http.client
-    import urllib.request
+def _chunks(file: IO[bytes], name: str) -> Iterator[str]:
+    text = _as_text(file)
+    return only_utf8(iter(lambda: text.read(CHUNK), ""), name)
 
-    suffix = Path(urlparse(url).path).suffix[:16]
-    path = cache_dir() / "downloads" / (digest(url) + suffix)
-    if not path.exists():
-        note(f"downloading {Path(urlparse(url).path).name}")
-        try:
-            with atomic(path) as scratch, urllib.request.urlopen(url, timeout=60) as response:
-                with scratch.open("wb") as file:
-                    shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the connection closed early")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise UserError(f"cannot download {url}: {error}. Pass --data a local file") from None
-    return path
+
+def holds_records(path: Path, column: str | None) -> bool:
+    """Whether a .json file begins with records that have a text column."""
+    try:
+        with _open(path) as file:
+            first = next(read_json_records(_chunks(file, path.name), path.name, column), {})
+    except UserError:
+        return False
+    except Exception:  # it cannot be unpacked, which reading it will explain
+        return True
+    key = match_column(first, [column] if column else TEXT_COLUMNS)
+    return key is not None and isinstance(first[key], str) and bool(PROSE.search(first[key]))
 
 
 def stamp(source: Source) -> list[object]:
@@ -138,43 +79,40 @@ def read_documents(sources: Sequence[Source], data: Data) -> Iterator[Document]:
 
 
 def _read_path(path: Path, column: str | None, one_of_many: bool) -> Iterator[Document]:
+    advice = f". Or leave it out: --exclude {shlex.quote(glob.escape(path.name))}" * one_of_many
+
     def advised(items: Iterable[T]) -> Iterator[T]:
         try:
             yield from items
         except UserError as error:
-            advice = f". Or leave it out: --exclude {shlex.quote(glob.escape(path.name))}"
-            raise UserError(f"{error}{advice * one_of_many}") from None
+            raise UserError(f"{error}{advice}") from None
+        except Exception as error:
+            # Each decompressor has errors of its own, and zstd's share no base with the others.
+            damaged = isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError)
+            if not (damaged or type(error).__name__ == "ZstdError"):
+                raise
+            raise UserError(f"cannot read {path}: {first_line(error)}{advice}") from None
 
-    with path.open("rb") as file:
-        yield from map(advised, advised(_read_file(file, str(path), path.suffix.lower(), column)))
+    with _open(path) as file:
+        yield from map(advised, advised(_read_file(file, str(path), format_of(path.name), column)))
 
 
-def _read_file(file: IO[bytes], name: str, suffix: str, column: str | None) -> Iterator[Document]:
-    if suffix in PACKED:
+def _read_file(file: IO[bytes], name: str, kind: str, column: str | None) -> Iterator[Document]:
+    if kind in NOT_TEXT:
         raise UserError(f"{name} is not plain text: unpack it, or save it as text")
-    if suffix == ".parquet":
-        yield from texts(read_parquet(file, name, column), name, column)
+    if kind not in TABLES:
+        yield _chunks(file, name)
         return
-    text = io.TextIOWrapper(file, encoding="utf-8-sig")  # drops a BOM, and reads CRLF as LF
-    if suffix not in TABLES:
-        yield _checked(iter(lambda: text.read(1 << 20), ""), name)
-    elif suffix in (".csv", ".tsv"):
-        usual = "\t" if suffix == ".tsv" else ","
-        yield from texts(read_csv(_checked(text, name), name, column, usual), name, column)
+    if kind == ".parquet":
+        rows = read_parquet(file, name, column)
+    elif kind == ".json":
+        rows = read_json_records(_chunks(file, name), name, column)
+    elif kind in (".csv", ".tsv"):
+        usual = "\t" if kind == ".tsv" else ","
+        rows = read_csv(only_utf8(_as_text(file), name), name, column, usual)
     else:
-        lines = enumerate(_checked(text, name), 1)
-        rows = (parse_object(line, f"{name} line {n}") for n, line in lines if line.strip())
-        yield from texts(rows, name, column)
-
-
-def _checked(chunks: Iterable[str], name: str) -> Iterator[str]:
-    try:
-        for chunk in chunks:
-            if "\0" in chunk:  # UTF-16, or not text at all
-                raise not_utf8(name)
-            yield chunk
-    except UnicodeDecodeError:
-        raise not_utf8(name) from None
+        rows = read_json_lines(only_utf8(_as_text(file), name), name)
+    yield from texts(rows, name, column)
 
 
 def _read_dataset(name: str, data: Data) -> Iterator[Document]:

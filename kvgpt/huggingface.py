@@ -3,10 +3,10 @@
 Only JSON and safetensors are read, so loading a model never runs its code.
 """
 
-import json
+import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgpt import tokenizer as tokenizers
+from kvgpt.console import note
 from kvgpt.errors import UserError
-from kvgpt.files import atomic, read_json, read_text, require_new, write_json
+from kvgpt.files import atomic, read_json, require_new, write_json
+from kvgpt.hf_tokenizer import export_tokenizer, generation_settings
+from kvgpt.hub import WEIGHTS, adapter_error, weight_files
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.stock import is_stock
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
+from kvgpt.units import counted
 from kvgpt.weights import (
     assemble,
     empty_like_all,
@@ -41,12 +45,28 @@ GPT2_KEYS = {
     "mlp_dim": ("n_inner", 0), "norm_eps": ("layer_norm_epsilon", 1e-5),
     "tie_embeddings": ("tie_word_embeddings", True),
 }  # fmt: skip
+GPT2_ALIASES = {
+    "hidden_size": "n_embd", "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head", "num_hidden_layers": "n_layer",
+}  # fmt: skip
 LLAMA_KEYS = {
-    "vocab_size": ("vocab_size", None), "context": ("max_position_embeddings", 2048),
-    "n_layer": ("num_hidden_layers", None), "n_embd": ("hidden_size", None),
-    "n_head": ("num_attention_heads", None), "n_kv_head": ("num_key_value_heads", 0),
-    "head_dim": ("head_dim", 0), "mlp_dim": ("intermediate_size", None),
+    "vocab_size": ("vocab_size", 32_000), "context": ("max_position_embeddings", 2048),
+    "n_layer": ("num_hidden_layers", 32), "n_embd": ("hidden_size", 4096),
+    "n_head": ("num_attention_heads", 32), "n_kv_head": ("num_key_value_heads", 0),
+    "head_dim": ("head_dim", 0), "mlp_dim": ("intermediate_size", 11_008),
     "norm_eps": ("rms_norm_eps", 1e-6), "tie_embeddings": ("tie_word_embeddings", False),
+}  # fmt: skip
+# Where a family's defaults are not Llama's.
+QWEN_DEFAULTS = {
+    "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+}  # fmt: skip
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {
+        "intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+    },
+    "qwen2": QWEN_DEFAULTS,
+    "qwen3": QWEN_DEFAULTS | {"head_dim": 128},
 }  # fmt: skip
 GPT2_FIXED = {"mlp": "gelu", "norm": "layer", "positions": "learned", "bias": "all"}
 LLAMA_FIXED = {"mlp": "swiglu", "norm": "rms", "positions": "rope"}
@@ -64,55 +84,67 @@ LLAMA_NAMES = {
     "attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm",
     "mlp.up": "mlp.gate_proj mlp.up_proj", "mlp.out": "mlp.down_proj",
 }  # fmt: skip
+HEAD = "lm_head.weight"
 NOT_WEIGHTS = re.compile(r".*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 
 
+def _require(source: dict[str, Any], key: str, *allowed: Any) -> None:
+    if source.get(key) is not None and source[key] not in allowed:
+        raise UserError(f"model.py cannot compute {key} = {source[key]!r:.100} exactly")
+
+
+def _rope_settings(raw: dict[str, Any], context: int) -> dict[str, Any]:
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}  # transformers 4, and 5
+    if not isinstance(rope, dict) or any(isinstance(x, dict) for x in rope.values()):
+        raise UserError("the RoPE settings in config.json must be one object, for all layers")
+    for source in (raw, rope):
+        _require(source, "partial_rotary_factor", 1)
+    _require(raw, "rope_interleaved", False)
+    key = "rope_type" if "rope_type" in rope else "type"
+    _require(rope, key, "default", "llama3", "linear", "dynamic")  # dynamic acts past the context
+    settings = {"rope_theta": rope.get("rope_theta", raw.get("rope_theta", 10_000.0))}
+    if rope.get(key) == "llama3":
+        trained = ROPE_SCALING[-1]
+        rope = rope | {trained: raw.get(trained, rope.get(trained, context))}
+        settings["rope_scaling"] = [rope.get(name) for name in ROPE_SCALING]
+    elif rope.get(key) == "linear":  # Llama 3's rule, when every pair counts as a slow one
+        settings["rope_scaling"] = [rope.get("factor"), 1.0, 2.0, 1]
+    return settings
+
+
+def _window_settings(raw: dict[str, Any], family: str, layers: int) -> dict[str, Any]:
+    if family == "llama" or (family != "mistral" and not raw.get("use_sliding_window")):
+        return {}
+    first = 0 if family == "mistral" else raw.get("max_window_layers", 28)
+    kinds = raw.get("layer_types") or ["full_attention"] * min(first, layers)
+    full_layers = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
+    return {"window": raw.get("sliding_window", 4096) or 0, "full_layers": full_layers}
+
+
 def import_config(raw: dict[str, Any]) -> GPTConfig:
+    """Like transformers, this goes by `model_type`, whatever `architectures` says."""
     family = raw.get("model_type")
-
-    def require(source: dict[str, Any], key: str, *allowed: Any) -> None:
-        if source.get(key) is not None and source[key] not in allowed:
-            raise UserError(f"model.py cannot compute {key} = {source[key]!r:.100} exactly")
-
+    family = "mistral" if family == "ministral" else family  # it has windows in some layers only
     if not isinstance(family, str) or family not in CLASSES:
         raise UserError(f"model.py runs the model types {', '.join(CLASSES)}, and not {family!r}")
-    require(raw, "quantization_config")
-    require(raw, "architectures", [CLASSES[family]])
+    _require(raw, "quantization_config")
+    if family == "gpt2":
+        _require(raw, "activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+        _require(raw, "add_cross_attention", False)
+        raw = raw | {key: raw[alias] for alias, key in GPT2_ALIASES.items() if alias in raw}
     keys: dict[str, tuple[str, Any]] = dict(GPT2_KEYS if family == "gpt2" else LLAMA_KEYS)
+    raw = FAMILY_DEFAULTS.get(family, {}) | raw
     values = {
         ours: default if raw.get(key) is None else raw[key] for ours, (key, default) in keys.items()
     }
     if family == "gpt2":
-        require(raw, "activation_function", "gelu_new", "gelu_pytorch_tanh")
-        require(raw, "scale_attn_weights", True)
-        require(raw, "scale_attn_by_inverse_layer_idx", False)
-        require(raw, "add_cross_attention", False)
         return build(GPTConfig, values | GPT2_FIXED)
-    require(raw, "hidden_act", "silu", "swish")
-    require(raw, "rope_interleaved", False)
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}  # transformers 4, and 5
-    if not isinstance(rope, dict):
-        raise UserError("the RoPE settings in config.json must be an object")
-    for source in (raw, rope):
-        require(source, "partial_rotary_factor", 1)
-    for key in ("rope_type", "type"):
-        require(rope, key, "default", "llama3")
-    values["rope_theta"] = rope.get("rope_theta", raw.get("rope_theta", 10_000.0))
-    if rope.get("rope_type", rope.get("type")) == "llama3":
-        values["rope_scaling"] = [rope.get(key) for key in ROPE_SCALING]
-    biased = bool(raw.get("attention_bias")) and family in ("llama", "qwen3")
-    if biased != (bool(raw.get("mlp_bias")) and family == "llama"):
-        raise UserError("model.py cannot compute attention_bias and mlp_bias set differently")
+    _require(raw, "hidden_act", "silu", "swish")
+    shape = build(GPTConfig, values)
+    values |= _rope_settings(raw, shape.context) | _window_settings(raw, family, shape.n_layer)
+    biased = family in ("llama", "qwen3") and len(_missing_biases(raw)) < 2
     values["bias"] = "qkv" if family == "qwen2" else "all" if biased else "none"
-    if family == "qwen3":
-        values |= {"qk_norm": True, "head_dim": raw.get("head_dim", 128)}
-    if family == "mistral" or (family != "llama" and raw.get("use_sliding_window")):
-        values["window"] = raw.get("sliding_window", 4096) or 0
-        if family != "mistral":
-            layers, first = build(GPTConfig, values).n_layer, raw.get("max_window_layers", 28)
-            kinds = raw.get("layer_types") or ["full_attention"] * min(first, layers)
-            values["full_layers"] = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
-    return build(GPTConfig, values | LLAMA_FIXED)
+    return build(GPTConfig, values | LLAMA_FIXED | {"qk_norm": family == "qwen3"})
 
 
 def export_config(config: GPTConfig) -> dict[str, Any]:
@@ -160,7 +192,7 @@ def _names(model: GPT) -> Iterator[tuple[str, list[str], bool]]:
     for name, weight in model.state_dict().items():
         match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name)
         if name == "head.weight":
-            yield name, ["lm_head.weight"], False
+            yield name, [HEAD], False
         elif match and match[2] in names:
             prefix = f"{base}.{layers}.{match[1]}" if match[1] else base
             theirs = [f"{prefix}.{part}.{match[3]}" for part in names[match[2]].split()]
@@ -169,25 +201,58 @@ def _names(model: GPT) -> Iterator[tuple[str, list[str], bool]]:
             raise UserError(f"model.py has a weight, {name}, that Hugging Face models do not")
 
 
-def _stored_weights(folder: Path) -> dict[str, Callable[[], Tensor]]:
+def _stored_weights(folder: Path, base: str) -> dict[str, Callable[[], Tensor]]:
     """For each of their names, a function that reads that weight."""
-    files, index = ["model.safetensors"], "model.safetensors.index.json"
-    if not (folder / files[0]).exists():
-        if not (folder / index).exists():
-            raise UserError(
-                f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) can run code "
-                "when loaded, so they are not read: convert them to safetensors"
-            )
-        shards = dict(read_json(folder / index).get("weight_map") or {}).values()
-        files = sorted({Path(str(shard)).name for shard in shards})
-    stored: dict[str, Callable[[], Tensor]] = {
-        key: partial(read_tensor, folder / file, key)
-        for file in files
-        for key in tensor_names(folder / file)
-    }
-    if "wte.weight" in stored:  # the first GPT-2 files have no prefix
-        stored = {k if k.startswith("lm_") else f"transformer.{k}": x for k, x in stored.items()}
+    files = weight_files(folder)
+    if files == [WEIGHTS] and not (folder / WEIGHTS).exists():
+        raise UserError(
+            f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) can run code "
+            "when loaded, so they are not read: convert them to safetensors"
+        )
+    stored: dict[str, Callable[[], Tensor]] = {}
+    for file in files:
+        for key in tensor_names(folder / file):
+            # A model that was saved without its head has no prefix.
+            name = key if key.startswith((f"{base}.", "lm_head.")) else f"{base}.{key}"
+            stored[name] = partial(read_tensor, folder / file, key)
     return stored
+
+
+def _settle_tying(
+    config: GPTConfig, stored: dict[str, Callable[[], Tensor]], name: str
+) -> GPTConfig:
+    """Tied weights are stored under either name, or both. If those differ, they are not tied."""
+    if config.tie_embeddings and HEAD in stored:
+        if name in stored and not stored[name]().float().equal(stored[HEAD]().float()):
+            return replace(config, tie_embeddings=False)
+        stored[name] = stored.pop(HEAD)
+    return config
+
+
+def _missing_biases(raw: dict[str, Any]) -> tuple[str, ...]:
+    """model.py has biases in attention and the MLP, or in neither. The others are then zero."""
+    if raw["model_type"] not in ("llama", "qwen3"):
+        return ()
+    mlp = raw["model_type"] == "llama" and raw.get("mlp_bias")
+    return (() if raw.get("attention_bias") else (".attn.",)) + (() if mlp else (".mlp.",))
+
+
+def _query_factor(raw: dict[str, Any], config: GPTConfig, layer: int) -> float:
+    """GPT-2 has two other scales for its scores. They fold into the queries' weights."""
+    factor = 1.0 if raw.get("scale_attn_weights", True) else math.sqrt(config.head_dim)
+    return factor / (layer + 1) if raw.get("scale_attn_by_inverse_layer_idx") else factor
+
+
+def _leave_out(extra: list[str], raw: dict[str, Any], folder: Path) -> None:
+    """As transformers does, unless they show that the model is not of the family that it names."""
+    if any(re.search("lora|adapter|ia3", key, re.I) for key in extra):
+        raise adapter_error(folder)
+    if extra and (raw.get("auto_map") or any(key.endswith(("scale", "scales")) for key in extra)):
+        raise UserError(f"{folder} has a weight that model.py has no use for: {min(extra)}")
+    if extra:
+        note(
+            f"left out {counted(len(extra), 'weight')} that the family lacks, such as {min(extra)}"
+        )
 
 
 def _fill(weight: Tensor, parts: list[Tensor], name: str) -> None:
@@ -204,82 +269,41 @@ def _fill(weight: Tensor, parts: list[Tensor], name: str) -> None:
 
 def import_model(folder: Path, device: torch.device, dtype: torch.dtype) -> GPT:
     """The weights go from the files to the device one at a time, so the host needs little room."""
-    config = import_config(read_json(folder / "config.json"))
-    stored, shapes = _stored_weights(folder), skeleton(config)
-    sources = list(_names(shapes))
+    raw = read_json(folder / "config.json")
+    config, gpt2 = import_config(raw), raw["model_type"] == "gpt2"
+    stored = _stored_weights(folder, "transformer" if gpt2 else "model")
+    embedding = "transformer.wte.weight" if gpt2 else "model.embed_tokens.weight"
+    config = _settle_tying(config, stored, embedding)
+    shapes, absent = skeleton(config), _missing_biases(raw)
+    sources, zeros = [], []
+    for name, theirs, transposed in _names(shapes):
+        if name.endswith(".bias") and any(part in name for part in absent):
+            zeros.append(name)
+        else:
+            sources.append((name, theirs, transposed))
     wanted = [key for _, theirs, _ in sources for key in theirs]
+    extra = [key for key in stored.keys() - set(wanted) if not NOT_WEIGHTS.fullmatch(key)]
     if missing := [key for key in wanted if key not in stored]:
         raise UserError(f"{folder} lacks the weight {missing[0]}")
-    extra = [key for key in stored.keys() - set(wanted) if not NOT_WEIGHTS.fullmatch(key)]
-    embedding = next(theirs[0] for name, theirs, _ in sources if name == "embed.weight")
-    if "lm_head.weight" in extra and stored["lm_head.weight"]().equal(stored[embedding]()):
-        extra.remove("lm_head.weight")
-    if extra:
-        raise UserError(f"{folder} has a weight that model.py has no use for: {min(extra)}")
+    _leave_out(extra, raw, folder)
+
     empty = shapes.state_dict()
     weights = dict(zip(empty, empty_like_all(list(empty.values()), device, dtype), strict=True))
+    for name in zeros:
+        weights[name].zero_()
     for name, theirs, transposed in sources:
         parts = [stored[key]().t() if transposed else stored[key]() for key in theirs]
         _fill(weights[name], parts, f"{theirs[0]} in {folder}")
+        if gpt2 and ".qkv." in name:
+            weights[name][: config.n_embd] *= _query_factor(raw, config, int(name.split(".")[1]))
     return assemble(config, weights, folder)
 
 
-def import_tokenizer(folder: Path) -> Tokenizer:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
-
-    spec = read_text(folder / "tokenizer.json", limit=200_000_000)
-    settings = optional("tokenizer_config.json")
-    names = {
-        key: token["content"] if isinstance(token, dict) else token
-        for key in ("bos_token", "eos_token", "unk_token", "pad_token")
-        if (token := settings.get(key))
-    }
-    ends = []
-    for source in (optional("config.json"), optional("generation_config.json")):
-        ids = source.get("eos_token_id")
-        ends += ids if isinstance(ids, list) else [] if ids is None else [ids]
-    if not ends and "eos_token" in names:
-        added = json.loads(spec).get("added_tokens", [])
-        ends = [token["id"] for token in added if token["content"] == names["eos_token"]]
-    if not ends:
-        raise UserError(f"{folder} names no end-of-text token: add eos_token_id to its config.json")
-    template = settings.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = read_text(folder / "chat_template.jinja")
-    elif isinstance(template, list):
-        template = next((t["template"] for t in template if t["name"] == "default"), None)
-    values = {"spec": spec, "chat_template": template, "special_names": names}
-    return build(Tokenizer, values | {"kind": "huggingface", "eos_ids": list(dict.fromkeys(ends))})
-
-
-def _as_tokenizer_json(tokenizer: Tokenizer) -> str:
-    if tokenizer.kind == "huggingface":
-        return tokenizer.spec
-    ranks, pattern = {bytes([b]): b for b in range(256)}, ""
-    if tokenizer.kind == "tiktoken":
-        ranks = tokenizer.backend._mergeable_ranks
-        # There `{1,3}+` is possessive; in tokenizers' dialect it would repeat. `$` differs too.
-        pattern = tokenizer.backend._pat_str.replace("}+", "}").replace("$", r"\z")
-    letters = {byte: letter for letter, byte in tokenizers.byte_alphabet().items()}
-    spelled = {token: "".join(letters[b] for b in token) for token in ranks}
-    merges = [  # tiktoken joins any two tokens that make a token, the lowest-ranked result first
-        (spelled[token[:cut]], spelled[token[cut:]])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    vocab = {spelled[token]: rank for token, rank in ranks.items()}
-    vocab[tokenizers.END_OF_TEXT] = tokenizer.eos_ids[0]
-    backend = tokenizers.byte_level_bpe(vocab, merges, pattern)
-    backend.add_special_tokens([tokenizers.END_OF_TEXT])
-    return str(backend.to_str())
-
-
+@leaving_no_trace()
 def export(model: GPT, tokenizer: Tokenizer, out: Path) -> None:
     raw, config = export_config(model.config), model.config
     require_new(out)
-    if not is_stock():
+    if not is_stock(config.context):
         raise UserError(
             "model.py has been edited in a way that changes its results, so transformers would "
             "compute something else from these weights"
@@ -293,16 +317,10 @@ def export(model: GPT, tokenizer: Tokenizer, out: Path) -> None:
         parts = weight.split(sizes) if len(theirs) == 3 else weight.chunk(len(theirs))
         for key, part in zip(theirs, parts, strict=True):
             weights[key] = part.clone(memory_format=torch.contiguous_format)
-    ends = tokenizer.eos_ids
-    raw |= {"bos_token_id": tokenizer.start[0], "dtype": "float32"}
-    raw["eos_token_id"] = ends[0] if len(ends) == 1 else list(ends)
-    names = tokenizer.special_names or {"eos_token": tokenizers.END_OF_TEXT}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
+    generation = generation_settings(tokenizer)
+    raw |= {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     with atomic(out) as folder:
         folder.mkdir()
-        write_tensors(weights, folder / "model.safetensors")
-        write_json(folder / "config.json", raw)
-        write_json(folder / "tokenizer_config.json", settings)
-        (folder / "tokenizer.json").write_text(_as_tokenizer_json(tokenizer), encoding="utf-8")
-        if tokenizer.chat_template:
-            (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+        write_tensors(weights, folder / WEIGHTS)
+        write_json(folder / "config.json", raw | {"dtype": "float32"})
+        export_tokenizer(tokenizer, raw["model_type"], folder)

@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from kvgpt import checkpoint, huggingface
+from kvgpt.console import note
 from kvgpt.device import HOST, choose_device, choose_dtype, require_memory
 from kvgpt.errors import UserError
 from kvgpt.files import read_json
-from kvgpt.hub import MANIFEST, locate
+from kvgpt.hf_tokenizer import import_tokenizer
+from kvgpt.hub import ADAPTER, MANIFEST, adapter_error, locate
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Source, build
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.weights import count_parameters, skeleton
 
@@ -18,6 +21,8 @@ def run_folder(path: Path) -> Path | None:
     folder = path if path.exists() else path.parent
     if (folder / MANIFEST).exists():
         return folder
+    if (folder / ADAPTER).exists():
+        raise adapter_error(path)
     if not (folder / "config.json").exists():
         raise UserError(f"{path} is not a model folder: it has no {MANIFEST} or config.json")
     return None
@@ -33,9 +38,10 @@ def load_config(name: str | Path | None) -> GPTConfig:
 def load_tokenizer(name: str | Path | None) -> Tokenizer:
     path = locate(name, weights=False)
     run = run_folder(path)
-    return checkpoint.read_tokenizer(run) if run else huggingface.import_tokenizer(path)
+    return checkpoint.read_tokenizer(run) if run else import_tokenizer(path)
 
 
+@leaving_no_trace()
 def load(
     name: str | Path | None = None,
     device: str | None = None,
@@ -55,6 +61,12 @@ def load(
     path = locate(name)
     if run := run_folder(path):
         model = checkpoint.read_model(run, path == run / "latest", allow_edited)
+        saved = checkpoint.read_manifest(run)
+        if path != run / "latest" and saved.best.step != saved.latest.step:
+            note(
+                f"using step {saved.best.step:,}, which has the best validation loss. The last, "
+                f"step {saved.latest.step:,}, is {run / 'latest'}"
+            )
     else:
         model = huggingface.import_model(path, where, precision)
     tokenizer = load_tokenizer(path)

@@ -1,6 +1,5 @@
 """The training loss, computed without ever holding a large vocabulary's logits in fp32."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,9 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.model import GPT, GPTConfig
-
-# QK norm under autocast has 16-bit inputs and fp32 weights, as it should.
-warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
 
 
 def rows_per_chunk(config: GPTConfig, device: torch.device) -> int:

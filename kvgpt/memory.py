@@ -18,7 +18,7 @@ from kvgpt.loss import Loss, rows_per_chunk
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.optim import uses_muon
 from kvgpt.options import Generating
-from kvgpt.prefill import chunk_size
+from kvgpt.prefill import MASK_BUDGET, chunk_size
 from kvgpt.sampling import LOGITS_AT_ONCE
 from kvgpt.weights import count_parameters
 
@@ -156,8 +156,11 @@ class TrainingMemory:
         config = self.model.config
         tokens = max(self.context, min(self.val_tokens, tokens_per_batch(self.device)))
         logits = 8 * min(tokens, rows_per_chunk(config, self.device)) * config.vocab_size
-        masks = 5 * self.mask_entries() * self.builds_masks
-        return max(_forward_bytes(config, 4, tokens, masks), logits + 4 * tokens * config.n_embd)
+        rows = tokens // self.context
+        masks = min(5 * rows * self.mask_entries(), MASK_BUDGET) * self.builds_masks
+        cache = measure(self.model, rows, self.context, dtype=torch.float32)
+        reading = cache + _forward_bytes(config, 4, tokens, masks)
+        return max(reading, logits) + 4 * tokens * config.n_embd
 
     def micro_batch(self, rows: int, compiled: bool) -> int:
         """The most of `rows` sequences that one pass should take. A CPU takes them all."""

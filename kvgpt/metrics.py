@@ -1,6 +1,7 @@
 """A run's metrics file, its loss plot and its closing report."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ class Metrics:
     def __init__(self, folder: Path | None, step: int) -> None:
         self.path = folder / "metrics.jsonl" if folder else None  # only one process writes
         lines = self.path.read_text().splitlines() if self.path and self.path.exists() else []
-        rows = [json.loads(line) for line in lines if line.endswith("}")]  # a kill can cut one
+        whole = (line for line in lines if line.endswith("}") and line.count("{") == 1)
+        rows = [json.loads(line) for line in whole]  # a kill or a full disk can cut one
         self.rows = [row for row in rows if row["step"] <= step]
         if self.path and lines:
             with atomic(self.path) as scratch:
@@ -30,7 +32,8 @@ class Metrics:
     def add(self, **row: float) -> None:
         self.rows.append(row)
         if self.path:
-            with self.path.open("a") as file:
+            # On a full disk the run goes on, as there may be room again by its next save.
+            with suppress(OSError), self.path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
 
     def plot(self, path: Path) -> None:
@@ -60,6 +63,10 @@ def utilisation(flops_per_second: float, device: torch.device) -> float | None:
 def summary(r: dict[str, Any]) -> str:
     mfu = f", {r['mfu']:.0%} of the GPU's peak FLOP/s" if r["mfu"] else ""
     passes = f", with {r['micro_batch']:,} sequences in a pass" if "micro_batch" in r else ""
+    best = []
+    if r["best_step"] != r["step"]:
+        used = f"step {r['best_step']:,}, with {r['best_val_loss']:.4f}, which other commands use"
+        best = [("best", f"{used}; the last is {Path(r['out'], 'latest')}")]
     return facts([
         ("validation", f"{r['val_loss']:.4f} nats per token, {r['val_bits_per_byte']:.4f} bits per "
                        f"byte, over {r['val_tokens']:,} tokens"),
@@ -68,4 +75,5 @@ def summary(r: dict[str, Any]) -> str:
         ("cache", f"{r['cache_bytes_per_token']:,} bytes per token "
                   f"in {r.get('cache_dtype', r['dtype'])}"),
         ("saved", f"step {r['step']:,} in {r['out']}"),
+        *best,
     ])  # fmt: skip

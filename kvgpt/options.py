@@ -33,18 +33,28 @@ _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
 _bare_hints = functools.cache(get_type_hints)
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's and PyTorch's numbers and arrays as Python's own, and paths as text."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
 def checked(kind: type, name: str, value: object) -> Any:
     hints = _hints(kind)
     if name not in hints:
         close = difflib.get_close_matches(name, hints, n=1)
         advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(hints)}"
         raise UserError(f"there is no setting {name!r}: {advice}")
-    if isinstance(value, str | Path):  # one item may stand for a list of one
-        value = [str(value)] if get_origin(_bare_hints(kind)[name]) is list else str(value)
+    value = _plain(value)
+    if isinstance(value, str):  # one item may stand for a list of one
+        value = [value] if get_origin(_bare_hints(kind)[name]) is list else value
     elif isinstance(value, float) and value.is_integer():  # as in 1e4, or from a spreadsheet
         value = int(value)
-    elif isinstance(value, list | tuple):
-        value = [str(item) if isinstance(item, Path) else item for item in value]
     try:
         return msgspec.convert(value, hints[name])
     except msgspec.ValidationError as error:
@@ -101,11 +111,11 @@ class Source(Loading, Hardware):
 @dataclass(frozen=True, kw_only=True)
 class Data(Options):
     data: list[str] = field(default_factory=list)
-    """Files, folders, globs, URLs or hf:DATASET. Default: Python's standard library source."""
+    """Files, folders, globs, URLs, hf:DATASET or - for stdin. Default: Python's own source."""
     exclude: list[str] = field(default_factory=list)
     """Files or folders to leave out of --data: names, or patterns such as '*.csv'."""
     column: Maybe[str] = None
-    """The column that holds the text in JSON Lines, CSV, Parquet or a dataset."""
+    """The column that holds the text in JSON, CSV, Parquet or a dataset."""
     dataset_config: Maybe[str] = None
     """Which configuration of an hf: dataset."""
     split: str = "train"
@@ -223,6 +233,8 @@ class TrainOptions(Shape, Data, Loading, Hardware):
         if overrides.get("init") and path.resolve().parent == (ROOT / "configs").resolve():
             # The built-in rates are for a fresh start, and would wreck a trained model.
             rest |= {"muon_lr": None, "adam_lr": None}
+        if overrides.get("data") and "hf:" not in str(overrides["data"]):
+            rest |= {"dataset_config": None, "split": Data.split}  # they were for the file's data
         return build(cls, rest | {"architecture": top.shape()} | overrides)
 
 
@@ -267,6 +279,8 @@ class GenerateOptions(Generating, Source):
     """Talk with an instruct model, keeping the cache from turn to turn."""
     system: Maybe[str] = None
     """The chat's system message."""
+    template: UseAppendAction[list[str]] = field(default_factory=list)
+    """A switch of the model's chat template, such as enable_thinking=false. Repeatable."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -339,8 +353,8 @@ class Decoding(Sampling):
 
 @dataclass(frozen=True, kw_only=True)
 class Serving(Decoding, Compiling):
-    cache_memory: str = "1GB"
-    """The size of the pool."""
+    cache_memory: Maybe[str] = None
+    """The most that the pool may take. Default: 1GB, or half the free memory if that is less."""
     block_size: Annotated[int, Meta(ge=1, le=65_536)] = 16
     """Tokens in a block."""
     max_running: Count = 256

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvgpt import checkpoint
-from kvgpt.console import note
-from kvgpt.corpus import Split, choose_tokenizer
+from kvgpt.console import note, quiet
+from kvgpt.corpus import Split, choose_tokenizer, prepare
 from kvgpt.device import HOST, choose_dtype, free_memory, require_memory
 from kvgpt.errors import UserError
 from kvgpt.hub import MANIFEST, locate, new_run_path
@@ -16,6 +16,7 @@ from kvgpt.load import load, run_folder
 from kvgpt.memory import TrainingMemory
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Data, TrainOptions, build
+from kvgpt.sources import STDIN, is_remote, require_effect
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.weights import assemble, count_parameters, skeleton
 
@@ -61,6 +62,7 @@ def make_plan(options: TrainOptions, folder: Path) -> Plan:
         return _from_model(options)
     if options.budget:
         raise UserError("--budget is a share of another run's tokens: name that run with --init")
+    require_effect(options)
     tokenizer = choose_tokenizer(options.tokenizer, options)
     config = fresh_config(options, tokenizer)
     return Plan(_with_rates(options, *FRESH_LR), config, tokenizer, config.context)
@@ -91,6 +93,19 @@ def _with_data_of(source: TrainOptions, options: TrainOptions) -> TrainOptions:
     return options if options.data else replace(options, **source.only(Data) | given)
 
 
+def _require_same_files(source: TrainOptions, checksum: int | None, tokenizer: Tokenizer) -> None:
+    """A relative name may mean another file from this folder. Only the content can tell."""
+    local = (item for item in source.data if not is_remote(item))
+    if relative := [item for item in local if not Path(item).expanduser().is_absolute()]:
+        with quiet():
+            same = STDIN not in relative and prepare(source, tokenizer).checksum == checksum
+        if not same:
+            raise UserError(
+                f"{' '.join(relative)} in {Path.cwd()} is not known to be the text that the run "
+                "was trained on: name the text with --data"
+            )
+
+
 def _from_model(options: TrainOptions) -> Plan:
     model, tokenizer = load(options.init, "cpu", "float32", options.allow_edited)
     flags = replace(options, architecture={}).shape()  # a config file's shape gives way
@@ -102,12 +117,15 @@ def _from_model(options: TrainOptions) -> Plan:
         k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)
     ]:
         raise UserError(f"--init fixes {changed[0]}; to change n_kv_head, use `kvgpt convert`")
-    record, rates = training_record(options.init), PRETRAINED_LR
+    record, rates, given = training_record(options.init), PRETRAINED_LR, options
     if "options" in record:
         source = _with_rates(build(TrainOptions, record["options"]), *FRESH_LR)
         share = 1 if source.init else UPTRAINING_SHARE
         rates = share * (source.muon_lr or 0), share * (source.adam_lr or 0)
         options = _with_data_of(source, options)
+        if not given.data:
+            _require_same_files(source, record.get("checksum"), tokenizer)
+    require_effect(given, options)
     if options.tokenizer != TrainOptions.tokenizer or options.shape().get("context", 0) > context:
         note(f"--init fixes the tokenizer, and a context of at most {model.config.context:,}")
     if options.budget:
@@ -200,7 +218,9 @@ def plan_memory(
 
 def new_model(plan: Plan, device: torch.device) -> GPT:
     """The model at its starting weights."""
-    torch.manual_seed(plan.options.seed)
+    torch.default_generator.manual_seed(plan.options.seed)
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(plan.options.seed)
     if not plan.weights:  # made on the host, so that a seed gives one model on every device
         needed = 4 * count_parameters(skeleton(plan.config))
         require_memory(needed, HOST, "building the model", "shrink it")

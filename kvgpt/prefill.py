@@ -1,7 +1,8 @@
 """Read many tokens into a cache, and decide which to keep when there are too many."""
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.prompts import PromptPath
 from kvgpt.model import GPT, KVCache
+from kvgpt.tokenizer import Tokenizer
 
 MASK_BUDGET = 2**29  # bytes, for one chunk in one layer
 
@@ -22,9 +24,20 @@ def context_limit(model: GPT, asked: int | None) -> int:
     return min(asked or config.context, config.context)
 
 
-def newer_half(tokens: list[int], context: int) -> list[int]:
-    """When the context is full, its older half is dropped and the rest is read again."""
-    return tokens[(context + 1) // 2 :]
+def last_tokens(tokens: list[int], count: int, tokenizer: Tokenizer) -> list[int]:
+    """At most `count` tokens: the last ones, after the begin-of-text token if there is one."""
+    if len(tokens) <= count:
+        return list(tokens)
+    opening = tokenizer.opening(tokens)[: max(0, count - 1)]
+    return opening + tokens[len(tokens) - count + len(opening) :]
+
+
+def newer_half(tokens: list[int], context: int, tokenizer: Tokenizer) -> list[int]:
+    """When the context is full, its older half is dropped and the rest is read again.
+
+    `tokens` are a full context, and then the one that has not been read yet.
+    """
+    return last_tokens(tokens, context // 2 + 1, tokenizer)
 
 
 def chunk_size(model: GPT) -> int:
@@ -35,40 +48,49 @@ def chunk_size(model: GPT) -> int:
 class Reader(PromptPath):
     """Reads prompts, a chunk at a time."""
 
-    def chunk_at(self, start: int) -> int:
+    def chunk_at(self, start: int, rows: int) -> int:
         """How many tokens to read from this position: fewer, if their mask would be too large."""
         usual = chunk_size(self.model)
         if not self.needs_mask:
             return usual
         at_worst = 16 * self.model.config.n_head  # bytes a pair: a few fp32 scores for each head
-        if usual * (start + usual) * at_worst <= MASK_BUDGET:
+        if rows * usual * (start + usual) * at_worst <= MASK_BUDGET:
             return usual
         # T new tokens make T * (start + T) pairs.
-        pairs = MASK_BUDGET // self.bytes_per_pair
+        pairs = MASK_BUDGET // (rows * self.bytes_per_pair)
         fitting = (math.isqrt(start**2 + 4 * pairs) - start) // 2
         return max(1, min(usual, fitting))
 
-    def read(self, cache_for: Callable[[int], KVCache], tokens: list[int], start: int) -> Tensor:
-        """Store one row's tokens[start:]. Returns the last one's logits, (1, vocab).
+    def chunks(
+        self, cache_for: Callable[[int], KVCache], tokens: Tensor, start: int
+    ) -> Iterator[Tensor]:
+        """Store `tokens` (B, T) from position `start` on, and yield each chunk's features.
 
-        `cache_for(length)` is that row of the cache, cut to this length.
+        `cache_for(length)` is the cache of those rows, cut to this length.
         """
         self.warm_up()
-        while start < len(tokens):
+        while tokens.shape[1]:
             before = max(layer.length for layer in cache_for(start).layers)  # a ring holds fewer
-            chunk = tokens[start : start + self.chunk_at(before)]
-            features = self.features(cache_for(start + len(chunk)), chunk, start)
-            start += len(chunk)
-        return self.logits(features)
+            count = min(tokens.shape[1], self.chunk_at(before, len(tokens)))
+            chunk, tokens = tokens[:, :count], tokens[:, count:]
+            with self.kernels(chunk.numel()):
+                features = self.model.features(chunk, start, cache_for(start + count))
+            yield features
+            start += count
+
+    def read(self, cache_for: Callable[[int], KVCache], tokens: list[int], start: int) -> Tensor:
+        """Store one row's tokens[start:]. Returns the last one's logits, (1, vocab)."""
+        (last,) = deque(self.chunks(cache_for, self.row(tokens[start:]), start), maxlen=1)
+        return self.logits(last[:, -1])
 
     def read_uncached(self, tokens: list[int]) -> Tensor:
         self.warm_up()
-        return self.logits(self.features(None, tokens, 0))
-
-    def features(self, cache: KVCache | None, tokens: list[int], start: int) -> Tensor:
-        row = torch.tensor([tokens], device=self.model.embed.weight.device)
         with self.kernels(len(tokens)):
-            return self.model.features(row, start, cache)[:, -1].clone()
+            features = self.model.features(self.row(tokens))
+        return self.logits(features[:, -1])
+
+    def row(self, tokens: list[int]) -> Tensor:
+        return torch.tensor([tokens], device=self.model.embed.weight.device)
 
     def logits(self, features: Tensor) -> Tensor:
         with good_kernels(self.model, 1):

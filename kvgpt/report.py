@@ -27,7 +27,10 @@ class Report:
     decode_seconds: float = 0.0
     warmup_seconds: float = 0.0
     prompt_tokens_dropped: int = 0
-    context_restarts: int = 0
+
+    @property
+    def context_restarts(self) -> int:
+        return sum(row.context_restarts for row in self.completions)
 
     @property
     def cache_bytes_allocated(self) -> int:

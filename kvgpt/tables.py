@@ -15,7 +15,7 @@ PROSE = re.compile(r"[^\W\d]{2}\W? +[^\W\d]|.{41}")  # two words, or one that is
 Record = Mapping[str, Any]
 
 
-def _match(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
+def match_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
     columns = list(columns)
     if wanted[0] in columns:
         return wanted[0]
@@ -24,7 +24,7 @@ def _match(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 
 def _choose(columns: Sequence[str], name: str, column: str | None) -> str:
-    chosen = _match(columns, [column] if column else TEXT_COLUMNS)
+    chosen = match_column(columns, [column] if column else TEXT_COLUMNS)
     if chosen is None and (column or len(columns) != 1):
         raise UserError(
             f"{name} has no column {column or 'text'!r}: "
@@ -38,11 +38,11 @@ def _guess(top: list[Record], name: str) -> str | None:
     columns = list(dict.fromkeys(key for row in top for key in row))
     if not columns:
         return None
-    chosen = _match(next(filter(None, top)), TEXT_COLUMNS) or _choose(columns, name, None)
+    chosen = match_column(next(filter(None, top)), TEXT_COLUMNS) or _choose(columns, name, None)
     values = {c: [row[c].strip() for row in top if isinstance(row.get(c), str)] for c in columns}
     wordy = [c for c in columns if any(map(PROSE.search, values[c]))]
     labels = values[chosen] and all(x.isascii() for x in values[chosen]) and chosen not in wordy
-    if wordy and labels and not _match([chosen], ["text"]):
+    if wordy and labels and not match_column([chosen], ["text"]):
         raise UserError(
             f"{name}: the column {chosen!r} holds single words, and {wordy[0][:40]!r} looks more "
             "like text. Say which to read with --column"
@@ -84,7 +84,7 @@ def _header(
         (start, separator, cells(line, separator))
         for start, line in enumerate(top)
         for separator in sorted(usual + ",;\t|", key=line.count, reverse=True)
-        if _match(cells(line, separator), [column] if column else TEXT_COLUMNS) is not None
+        if match_column(cells(line, separator), [column] if column else TEXT_COLUMNS) is not None
     )
     start, separator, header = next(found, (0, "", []))
     first = next((line.strip() for line in top if line.strip()), "")
@@ -96,8 +96,8 @@ def _header(
     # It may be a row of data under the real header, or a title over it.
     others = [cells(line, separator) for line in top[: start + 4]]
     rivals = [i for i in range(start) if len(header) > 1 and shape(others[i]) == shape(header)]
-    if not _match(header, ["text"]) and _match(header[:1], TEXT_COLUMNS):
-        rivals += [i for i in range(start + 1, len(others)) if _match(others[i], ["text"])]
+    if not match_column(header, ["text"]) and match_column(header[:1], TEXT_COLUMNS):
+        rivals += [i for i in range(start + 1, len(others)) if match_column(others[i], ["text"])]
     if rivals and not column:
         one, other = (f"line {i + 1} ({top[i].strip()[:60]!r})" for i in sorted([start, rivals[0]]))
         raise UserError(f"{name}: the header could be {one} or {other}: give --column")
@@ -147,7 +147,16 @@ def _cells(
 
 def read_csv(lines: Iterator[str], name: str, column: str | None, usual: str) -> Iterator[Record]:
     """`usual` is the separator to assume if the header shows none."""
-    csv.field_size_limit(2**31 - 1)
+    before = csv.field_size_limit(2**31 - 1)  # one setting for the whole process
+    try:
+        yield from _csv_records(lines, name, column, usual)
+    finally:
+        csv.field_size_limit(before)
+
+
+def _csv_records(
+    lines: Iterator[str], name: str, column: str | None, usual: str
+) -> Iterator[Record]:
     top = list(itertools.islice(lines, TOP))
     start, separator, header = _header(top, name, column, usual)
     key, body = _choose(header, name, column), itertools.chain(top[start + 1 :], lines)

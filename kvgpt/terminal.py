@@ -13,8 +13,9 @@ from kvgpt.files import read_text
 from kvgpt.generate import Generator, Watcher, generate
 from kvgpt.load import load_source
 from kvgpt.model import GPT
-from kvgpt.options import GenerateOptions, Generating
+from kvgpt.options import GenerateOptions, Generating, parse_settings
 from kvgpt.report import Report
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.units import counted
 
@@ -35,11 +36,13 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
     prompts = list(options.prompt)
     if options.prompt_file:
         prompts.append(read_text(Path(options.prompt_file), stdin=options.prompt_file == "-"))
-    if options.system and not options.chat:
-        raise UserError("--system belongs to a chat: add --chat")
+    for flag in ("system", "template"):
+        if getattr(options, flag) and not options.chat:
+            raise UserError(f"--{flag} belongs to a chat: add --chat")
     model, tokenizer = load_source(options)
     if options.chat:
-        return _chat(model, tokenizer, options, prompts, echo)
+        with leaving_no_trace(model):
+            return _chat(model, tokenizer, options, prompts, echo)
     prompts = prompts or [""]
     with LiveText(echo) as live:  # the first row streams; the others follow when all are done
         stream, shown = _streaming(live), False
@@ -83,7 +86,7 @@ def _reply(generator: Generator, prompt: list[int], echo: bool, stoppable: bool)
             nonlocal so_far
             stream(so_far := report, row, text)
 
-        return generator.run([prompt], watch)
+        return generator.run([prompt], watch, is_reply=True)
     generator.cached = []  # it may have been stopped halfway through a write
     return so_far
 
@@ -91,11 +94,11 @@ def _reply(generator: Generator, prompt: list[int], echo: bool, stoppable: bool)
 def _chat(
     model: GPT, tokenizer: Tokenizer, options: GenerateOptions, given: list[str], echo: bool
 ) -> dict[str, Any]:
-    from kvgpt.chat import chat_encoder, fit
+    from kvgpt.chat import ChatEncoder, fit
 
     if options.num_samples > 1:
         raise UserError("a chat has one answer a turn: drop --num-samples")
-    encode = chat_encoder(tokenizer)
+    encode = ChatEncoder(tokenizer, parse_settings(options.template))
     context = min(options.context or CHAT_CONTEXT, model.config.context)
     options = replace(options, context=context)
     generator = Generator(model, tokenizer, options, 1, context)

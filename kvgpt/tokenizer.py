@@ -10,34 +10,20 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgpt.errors import UserError
+from kvgpt.errors import UserError, first_line
+from kvgpt.pieces import Piece, pieces
 
 Ids = NDArray[np.integer[Any]]
 END_OF_TEXT = "<|endoftext|>"
-PIECE = 65_536  # characters tokenised at once; tiktoken crashes on far longer runs of spaces
-# Before a lone space, or after a line, between two words: no tokenizer joins across these.
-LAST_SAFE_CUT = [re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S\n(?=\w)")]
-
-
-def pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """Cut a stream of text into pieces that tokenise just as the whole would."""
-    text = ""
-    for chunk in chunks:
-        text, start = text + chunk, 0
-        while len(text) - start > PIECE:
-            cuts = (rule.match(text, start, start + PIECE) for rule in LAST_SAFE_CUT)
-            end = next((cut.end() for cut in cuts if cut), start + PIECE)
-            yield text[start:end]
-            start = end
-        text = text[start:]
-    if text:
-        yield text
+OFFLINE_REMEDY = "With no network, use --tokenizer bytes, or learn one with bpe:4096"
+BROKEN = "\ufffd"  # what part of a character decodes to
+# Characters with no place to cut between tokens. tiktoken crashes on far longer runs of spaces.
+LONGEST_PIECE = {"bytes": 0, "tiktoken": 2**16, "huggingface": 2**22}
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -56,6 +42,8 @@ class Tokenizer:
     eos_ids: tuple[int, ...] = (256,)  # each ends generation; the first separates documents
     chat_template: str | None = field(default=None, repr=False)
     special_names: dict[str, str] = field(default_factory=dict)  # such as bos_token, for templates
+    # A published model's generation_config.json, which is kept for `export`.
+    generation: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def backend(self) -> Any:
@@ -68,6 +56,9 @@ class Tokenizer:
             return tiktoken.Encoding(
                 spec["name"], pat_str=spec["pattern"], mergeable_ranks=ranks, special_tokens=special
             )
+        return self.new_backend()
+
+    def new_backend(self) -> Any:
         import tokenizers
 
         try:
@@ -105,17 +96,63 @@ class Tokenizer:
         """What stands before a document, and so what an empty prompt means."""
         return self.prefix or [self.eos_ids[0]]
 
-    def encode_pieces(self, texts: list[str]) -> list[Ids]:
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that have a name, and no text."""
+        if self.kind != "huggingface":
+            return {self.eos_ids[0]: END_OF_TEXT}
+        added = self.backend.get_added_tokens_decoder()
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    def opening(self, tokens: list[int]) -> list[int]:
+        """The begin-of-text token that these start with, which must outlast any cut."""
+        opening = self.prefix
+        if not opening and "bos_token" in (self.chat_template or ""):  # only chats have one
+            name = self.special_names.get("bos_token")
+            opening = [i for i, other in self.special_tokens.items() if other == name]
+        return opening if tokens[: len(opening)] == opening else []
+
+    @cached_property
+    def _spellings(self) -> dict[int, list[int]]:
+        """BPE builds no special token out of text. A Unigram model may simply look one up."""
+        model = self.backend.model
+        if type(model).__name__ != "Unigram":
+            return {}
+        unknown = self.special_names.get("unk_token")
+        return {
+            token_id: [token.id for letter in name for token in model.tokenize(letter)]
+            for token_id, name in self.special_tokens.items()
+            if name != unknown
+        }
+
+    def spelled_out(self, ids: list[int]) -> list[int]:
+        """The ids of some text, with letters in place of any special token among them."""
+        if not self._spellings:
+            return ids
+        return [part for token in ids for part in self._spellings.get(token, [token])]
+
+    def cut(self, chunks: Iterable[str]) -> Iterator[Piece]:
+        """One text, in pieces for `encode_pieces`."""
+
+        def encode(text: str) -> list[int]:
+            return list(self.encode_pieces([Piece(text)])[0].tolist())
+
+        return pieces(chunks, None if self.kind == "bytes" else encode, LONGEST_PIECE[self.kind])
+
+    def encode_pieces(self, parts: list[Piece]) -> list[Ids]:
+        texts = [part.text for part in parts]
         if self.kind == "bytes":
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if self.kind == "tiktoken":
-            return [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+            found = [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
+        else:
+            encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+            found = [np.array(self.spelled_out(encoding.ids), np.uint32) for encoding in encodings]
+        return [ids[part.lead_in :] for part, ids in zip(parts, found, strict=True)]
 
     def encode(self, text: str) -> list[int]:
         require_unicode(text, "the text")
-        return [i for ids in self.encode_pieces(list(pieces([text]))) for i in ids.tolist()]
+        return [i for ids in self.encode_pieces(list(self.cut([text]))) for i in ids.tolist()]
 
     def encode_with_special_tokens(self, text: str) -> list[int]:
         """The one exception to the rule, for what a chat template has written."""
@@ -132,14 +169,47 @@ class Tokenizer:
         """Special tokens have no text, and a broken character becomes U+FFFD."""
         if self.kind == "huggingface":
             return str(self.backend.decode(ids))
-        return self._bytes(ids).decode(errors="replace")
+        return self.as_bytes(ids).decode(errors="replace")
 
-    def count_bytes(self, ids: Sequence[int]) -> int:
-        return len(self.decode(ids).encode() if self.kind == "huggingface" else self._bytes(ids))
+    @cached_property
+    def plain_word(self) -> list[int]:
+        return self.encode("a")
 
-    def _bytes(self, ids: Sequence[int]) -> bytes:
+    def decode_midway(self, ids: Sequence[int]) -> str:
+        """As they read inside a text. At its start, some tokenizers would drop a space."""
+        return self.decode([*self.plain_word, *ids])[len(self.decode(self.plain_word)) :]
+
+    def as_bytes(self, ids: Sequence[int]) -> bytes:
+        """For the kinds whose every token is some bytes."""
         ids = [i for i in ids if i != self.eos_ids[0]]
         return bytes(ids if self.kind == "bytes" else self.backend.decode_bytes(ids))
+
+    def count_bytes(self, windows: Ids) -> int:
+        """The UTF-8 bytes of all but each row's first token. A token may be part of a letter."""
+        ids, counts = np.unique(windows[:, 1:], return_counts=True)
+        total = int(np.dot([self._size(token) for token in ids.tolist()], counts))
+        if added := sum(map(self._size, self.plain_word)) - 1:  # a space before each document
+            firsts = windows[:, 1:][windows[:, :-1] == self.start[-1]].tolist()
+            total -= added * sum(self.decode_midway([token]).startswith(" ") for token in firsts)
+        return total
+
+    @cached_property
+    def _sizes(self) -> dict[int, int]:
+        return {}
+
+    def _size(self, token: int) -> int:
+        if token not in self._sizes:
+            self._sizes[token] = self._measure(token)
+        return self._sizes[token]
+
+    def _measure(self, token: int) -> int:
+        if self.kind != "huggingface":
+            return len(self.as_bytes([token]))
+        text, spelling = self.decode_midway([token]), self.backend.id_to_token(token)
+        if BROKEN not in text or BROKEN in spelling:
+            return len(text.encode())
+        # It holds part of a character: as one byte in hex, or with a letter for each byte.
+        return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else len(spelling)
 
 
 def require_unicode(text: str, name: str) -> str:
@@ -157,14 +227,19 @@ def from_tiktoken(name: str) -> Tokenizer:
     if name in ("gpt2", "r50k_base"):  # the same table, from a host that is more often in reach
         from kvgpt.hub import fetch
 
-        vocab = json.loads(Path(fetch("openai-community/gpt2", "vocab.json")).read_bytes())
+        try:
+            vocab = json.loads(fetch("openai-community/gpt2", "vocab.json").read_bytes())
+        except UserError as error:
+            raise UserError(f"{error}. {OFFLINE_REMEDY}") from None
         end, pattern, alphabet = vocab.pop(END_OF_TEXT), r50k_pat_str, byte_alphabet()
         ranks = {bytes(map(alphabet.__getitem__, token)): rank for token, rank in vocab.items()}
     else:
         try:
             encoding = tiktoken.get_encoding(name)
         except OSError as error:
-            raise UserError(f"cannot download the {name} tokenizer: {error}") from None
+            raise UserError(
+                f"cannot download the {name} tokenizer ({first_line(error)}). {OFFLINE_REMEDY}"
+            ) from None
         end, pattern, ranks = encoding.eot_token, encoding._pat_str, encoding._mergeable_ranks
     table = {base64.b64encode(token).decode(): rank for token, rank in ranks.items()}
     spec = json.dumps({"name": name, "pattern": pattern, "ranks": table})

@@ -1,5 +1,6 @@
 """Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.device import require_memory
-from kvgpt.errors import UserError
+from kvgpt.errors import UserError, first_line
 from kvgpt.model import GPT, GPTConfig
 
 MAX_LAYERS = 1024
@@ -112,7 +113,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     usual = path.stat().st_mode  # the library would make the file private to its owner
-    save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
+    try:
+        save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(errno.EIO, first_line(error)) from None
     path.chmod(usual)
 
 

@@ -18,6 +18,7 @@ from kvgpt.fast.gpu.graphs import Graphs
 CUDA = torch.device("cuda")
 NULL_GPU = find_spec("nullgpu") is not None
 needs_values = pytest.mark.skipif(NULL_GPU, reason="the null GPU computes nothing")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="there is no Triton")
 
 
 @contextmanager
@@ -67,6 +68,11 @@ def unfused(kernels):
     return any("isneginf" in name or "safe_softmax" in name for name, _ in kernels)
 
 
+def kernel_count(kernels):
+    """A product counts once, as on a null GPU, though cuBLAS may add a kernel for its sum."""
+    return sum("splitKreduce" not in name for name, _ in kernels)
+
+
 class PeakMemory:
     """`bytes` is the most that was allocated inside, beyond what there was before."""
 
@@ -82,6 +88,9 @@ class PeakMemory:
 @contextmanager
 def compilations():
     """Yields a list that gains an entry for each traced graph and each loaded Triton kernel."""
+    if not find_spec("triton"):
+        yield []
+        return
     from triton import knobs
 
     from kvgpt.fast.compiler import Backend

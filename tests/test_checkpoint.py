@@ -14,18 +14,21 @@ from kvgpt.load import load
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.train import train
 
-STORED = Path(__file__).parent / "data" / "format-1"
+STORED = Path(__file__).parent / "data"
 
 
-def test_a_stored_checkpoint_of_format_1_opens_whole(kvgpt):
-    expected = json.loads((STORED.parent / "format-1.json").read_text())
-    report = generate(*load(STORED, "cpu", "float32"), "the ", max_new_tokens=24, temperature=0)
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT_VERSION + 1))
+def test_a_stored_checkpoint_of_each_format_opens_whole(kvgpt, version):
+    run, data = STORED / f"format-{version}", STORED / "format-1.txt"
+    expected = json.loads(run.with_suffix(".json").read_text())
+    assert checkpoint.read_manifest(run).format_version == version
+    report = generate(*load(run, "cpu", "float32"), "the ", max_new_tokens=24, temperature=0)
     assert report.completions[0].token_ids == expected["token_ids"]
-    assert kvgpt.json("size", STORED, "--dtype", "float32")["bytes_per_token"] == 64
-    shutil.copytree(STORED, "again")
-    data = STORED.parent / "format-1.txt"
+    assert kvgpt.json("size", run, "--dtype", "float32")["bytes_per_token"] == 64
+    shutil.copytree(run, "again")
     resumed = kvgpt.json("train", "--out", "again", "--resume", "--data", data, "--steps", 61)
     assert resumed["val_loss"] == pytest.approx(expected["val_loss"], abs=0.05)
+    assert load("again")[1] == load(run)[1]
 
 
 def test_the_latest_and_the_best_are_kept_and_no_others():
@@ -98,7 +101,7 @@ def test_a_first_save_that_was_cut_short_can_be_run_again(text, monkeypatch):
 
 def test_a_newer_format_asks_for_an_upgrade(kvgpt):
     Path("run").mkdir()
-    Path("run/checkpoint.json").write_text('{"format_version": 2}')
+    Path("run/checkpoint.json").write_text('{"format_version": 3}')
     assert "upgrade" in kvgpt.refuses("generate", "run")
 
 

@@ -17,7 +17,9 @@ from gpu_tools import (
     PeakMemory,
     attention_blocks,
     compilations,
+    kernel_count,
     launches,
+    needs_triton,
     needs_values,
     recorded_steps,
     unfused,
@@ -33,6 +35,7 @@ from kvgpt.fast.paths import CUDA_COMPILED, CUDA_GRAPH, CUDA_TRITON
 from kvgpt.generate import generate
 from kvgpt.huggingface import export
 from kvgpt.lab import bench
+from kvgpt.memory import workspace_bytes
 from kvgpt.options import TrainOptions
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.train import train
@@ -51,6 +54,7 @@ def _nothing_left_over():
 @pytest.fixture
 def unraced(monkeypatch):
     """An older card takes our kernel as a newer one does, and not whichever path is faster."""
+    pytest.importorskip("triton")
     monkeypatch.setattr(race, "is_open", lambda _: False)
 
 
@@ -75,6 +79,8 @@ def write(model, prompt_length, new=4, **settings):
 
 
 def usual_paths():
+    if gpu.triton_problem():
+        return {CUDA_GRAPH}
     return {CUDA_TRITON, CUDA_GRAPH} if race.is_open(CUDA) else {CUDA_TRITON}
 
 
@@ -82,6 +88,7 @@ def usual_paths():
 
 
 @needs_values
+@needs_triton
 def test_the_kernel_matches_float64():
     from gpu_free_checks import kernel_matches_float64
 
@@ -92,9 +99,8 @@ def test_the_kernel_matches_float64():
 @needs_values
 @pytest.mark.parametrize("triton", [True, False])
 @pytest.mark.parametrize("shape", [*SHAPES, {"attention": "latent"}])
-def test_a_long_prompt_gives_the_cpu_s_tokens(request, unraced, shape, triton):
-    if not triton:
-        request.getfixturevalue("without_triton")
+def test_a_long_prompt_gives_the_cpu_s_tokens(request, shape, triton):
+    request.getfixturevalue("unraced" if triton else "without_triton")
     model = tiny(context=2400, **shape)
     prompt = "".join(random.Random(0).choices("abcdefgh ", k=2300))
     cpu, cuda = (
@@ -118,7 +124,11 @@ def test_an_edit_reaches_every_path(monkeypatch, unraced):
 @needs_values
 @pytest.mark.parametrize(
     ("dtype", "compile_", "path"),
-    [(None, None, "fused"), (None, True, "compiled"), ("float16", False, "plain")],
+    [
+        (None, None, "fused"),
+        pytest.param(None, True, "compiled", marks=needs_triton),
+        ("float16", False, "plain"),
+    ],
 )
 def test_training_learns(text, dtype, compile_, path):
     result = train(quick_options(text, "a", steps=60, device="cuda", dtype=dtype, compile=compile_))
@@ -159,13 +169,16 @@ def test_a_step_of_smollm2_is_few_kernels(unraced, compile_, most):
     with recorded_steps() as steps:
         report = write(shaped("smollm2"), 100, compile=compile_)
     assert report.path == (CUDA_COMPILED if compile_ else CUDA_TRITON)
-    assert 200 < len(steps[0]) <= most
+    assert 200 < kernel_count(steps[0]) <= most
 
 
 @pytest.mark.parametrize("compile_", [None, True])
 def test_later_calls_compile_and_load_nothing(unraced, compile_):
     shape = {"n_embd": 64 + 16 * bool(compile_), "head_dim": 32, "n_kv_head": 3}  # no other's
-    requests = [{"prompt": "a" * n, "max_new_tokens": n // 300 + 2} for n in (1021, 5, 700)]
+    requests = [
+        {"prompt": "a" * n, "max_new_tokens": n // 300 + 2, "ignore_eos": True}
+        for n in (1021, 5, 700)
+    ]
     with compilations() as first:
         write(small(**shape), 10, compile=compile_)
         batch(small(**shape), Tokenizer(), requests, cache_memory="9MB", compile=compile_)
@@ -188,6 +201,7 @@ def test_a_path_holds_as_the_text_crosses_buckets(unraced, compile_):
     assert (len(steps), len(result["completions"][0]["token_ids"])) == (2, 60)
 
 
+@needs_triton
 @pytest.mark.parametrize("faster", [0, 1])
 def test_an_open_race_is_timed_once_and_remembered(monkeypatch, tmp_path, faster):
     times = iter([[1.0, 2.0], [2.0, 1.0]][faster])
@@ -198,6 +212,34 @@ def test_an_open_race_is_timed_once_and_remembered(monkeypatch, tmp_path, faster
     assert write(small(), 10).path == winner
     with recorded_steps() as steps:
         assert (write(small(), 20).path, len(steps)) == (winner, 1)
+
+
+@needs_triton
+def test_a_later_race_replays_the_step_in_hand_and_no_older_one(monkeypatch, tmp_path):
+    fed, call = [], stepper._Recording.__call__
+
+    def timed(replay):
+        fed.clear()
+        replay()
+        assert len(fed) == 1
+        return 1.0
+
+    monkeypatch.setenv("KVGPT_CACHE", str(tmp_path))
+    monkeypatch.setattr(race, "is_open", lambda _: True)
+    monkeypatch.setattr(stepper, "seconds_for", timed)
+    monkeypatch.setattr(stepper._Recording, "__call__", lambda s, x: fed.append(x) or call(s, x))
+    assert write(small(window=16), 2040, new=20).path == CUDA_GRAPH
+    assert len(list(tmp_path.glob("fastest-*"))) == 2
+
+
+def test_a_graph_s_workspace_outlives_other_graphs():
+    x, kept = torch.ones(64, 64, device=CUDA), graphs.Graphs()
+    replay = kept.capture(lambda: x @ x)
+    graphs.Graphs().capture(lambda: x @ x)
+    torch.cuda.empty_cache()
+    own = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == kept.pool]
+    assert max(segment["total_size"] for segment in own) >= workspace_bytes(CUDA) / 2
+    assert replay().shape == (64, 64)
 
 
 @pytest.mark.parametrize("seen_early", [True, False])
@@ -294,7 +336,11 @@ def gpt2(text, out, **changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"compile": True, "n_layer": 4}, {"n_kv_head": 3, "window": 64, "dtype": "float32"}],
+    [
+        {},
+        pytest.param({"compile": True, "n_layer": 4}, marks=needs_triton),
+        {"n_kv_head": 3, "window": 64, "dtype": "float32"},
+    ],
 )
 def test_training_s_memory_is_as_estimated(text, changes):
     result = train(gpt2(text, "a", batch_size=4, **changes))
@@ -315,7 +361,7 @@ def test_the_micro_batch_fits_the_card(monkeypatch, text, keeps_scores):
     assert result["peak_memory_bytes"] < 8 * GB
 
 
-@pytest.mark.parametrize("compile_", [None, True])
+@pytest.mark.parametrize("compile_", [None, pytest.param(True, marks=needs_triton)])
 @pytest.mark.parametrize(
     "changes", [{"dtype": "float32"}, {"dtype": None, "attention": "latent", "n_embd": 96}]
 )

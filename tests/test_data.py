@@ -4,21 +4,25 @@ import http.server
 import io
 import json
 import os
+import shutil
 import threading
 import tracemalloc
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
+from conftest import process
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvgpt import corpus, tokenizer
+from kvgpt import corpus, pieces, tokenizer
 from kvgpt.corpus import Split, choose_tokenizer, prepare, training_batch
+from kvgpt.documents import COMPRESSIONS
 from kvgpt.errors import UserError
 from kvgpt.options import Data
 from kvgpt.tables import read_csv
-from kvgpt.tokenizer import Tokenizer, pieces
+from kvgpt.tokenizer import Tokenizer
 
 ROWS = ["NA", "007", 'two lines,\nand "quotes"; é', "<|endoftext|>"]
 
@@ -144,7 +148,7 @@ def test_folders_globs_and_odd_names():
         ("a.csv", b"code,description\nA1,a red hat\n", "'description' looks more like text"),
         ("a.jsonl", b'{"title": "Mine"}\n{"title": "A", "text": "b"}', "record 1 has no column"),
         ("a.tsv", b'id\ttext\n1\t"Stop, he said\n2\tthe end"\n', "lines 2 to 3 could be"),
-        ("a.jsonl.gz", b"\x1f\x8b", "unpack"),
+        ("a.zip", b"PK", "unpack"),
         ("a.parquet", b"nothing", "Parquet"),
     ],
 )
@@ -247,8 +251,8 @@ def gpt2():
 def test_tokenising_in_pieces_equals_tokenising_whole(gpt2, parts):
     text = "".join(part + " x y" * (i % 5 == 0) for i, part in enumerate(parts))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizer, "PIECE", 40)
-        assert "".join(pieces([text[:50], text[50:]])) == text
+        patch.setattr(pieces, "PIECE", 40)
+        assert "".join(part.text for part in Tokenizer().cut([text[:50], text[50:]])) == text
         assert gpt2.encode(text) == gpt2.backend.encode_ordinary(text)
 
 
@@ -283,3 +287,130 @@ def test_a_stray_file_in_a_folder_can_be_left_out():
         documents("d", exclude=["*.csv"])
     assert documents("d", exclude=["*.csv", "old"]) == ["a"]
     assert documents("d/**/*.txt", exclude=["d/old"]) == ["a"]
+
+
+RECORDS = [{"id": i, "Text": row} for i, row in enumerate(ROWS)]
+LINES = "".join(json.dumps(row) + "\n" for row in RECORDS)
+
+
+@pytest.mark.parametrize("windows", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        json.dumps(RECORDS, indent=2),
+        json.dumps(ROWS),
+        json.dumps({"version": 1, "data": RECORDS}),
+        json.dumps({"id": [0, 1, 2, 3], "text": ROWS}),
+        json.dumps({"text": dict(enumerate(ROWS))}),
+        "\n".join(json.dumps(row, indent=1) for row in RECORDS),
+    ],
+)
+def test_a_json_file_gives_its_records(content, windows):
+    content = "\ufeff" + content.replace("\n", "\r\n") if windows else content
+    Path("a.JSON").write_bytes(content.encode())
+    assert documents("a.JSON") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps(RECORDS)[:-9], "not valid JSON"),
+        ('{"a": 1, "b": 2}', "--column"),
+        ("[1]", "record 1"),
+    ],
+)
+def test_json_that_holds_no_records_is_refused(content, cause):
+    Path("a.json").write_text(content)
+    with pytest.raises(UserError, match=cause):
+        documents("a.json")
+
+
+def compress(name, content):
+    kind = COMPRESSIONS[Path(name).suffix.lower()]
+    with fsspec.open(name, "wb", compression=kind) as file:
+        file.write(content.encode())
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.zst", "a.CSV.BZ2", "a.tsv.xz"])
+def test_a_compressed_file_is_read_whole_or_refused(name):
+    compress(name, LINES if "json" in name else as_csv("\t" if "tsv" in name else ","))
+    assert documents(name) == ROWS
+    Path(name).write_bytes(Path(name).read_bytes()[:-12])
+    with pytest.raises(UserError, match="cannot read"):
+        documents(name)
+
+
+def test_a_folder_s_shards_and_records_are_read_and_its_settings_are_not():
+    Path("d").mkdir()
+    compress("d/a.json.gz", json.dumps({"text": "from a shard"}))
+    Path("d/b.json").write_text(json.dumps([{"text": "from an array"}]))
+    Path("d/package.json").write_text(json.dumps({"name": "a package", "code": "E1"}))
+    assert documents("d") == ["from a shard", "from an array"]
+
+
+def test_a_link_s_name_gives_the_format_where_its_target_has_none():
+    Path("blob").write_text(LINES)
+    Path("a.jsonl").symlink_to("blob")
+    assert documents("a.jsonl") == ROWS
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes here")
+@pytest.mark.parametrize(
+    ("content", "column", "expected"),
+    [
+        (LINES, None, ROWS),
+        (as_csv(), "text", ROWS),
+        ("[a link] and text", None, ["[a link] and text"]),
+    ],
+)
+def test_a_pipe_is_read_once_and_serves_every_reader(content, column, expected):
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[content.encode()], daemon=True).start()
+    assert documents("pipe", column=column) == documents("pipe", column=column) == expected
+
+
+def test_standard_input_can_be_trained_on(text):
+    flags = ["--data", "-", "--tokenizer", "bpe:300", "--steps", 1, "--no-plot", "--json"]
+    done = process(
+        "-m", "kvgpt", "train", "quick", *flags, input=text.read_text("utf-8"), encoding="utf-8"
+    )
+    assert json.loads(done.stdout)["step"] == 1, done.stderr
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.json"])
+def test_a_bad_byte_is_named_by_its_line(name):
+    line = b'{"text": "%s"}\r\n' if "json" in name else b"%s\r\n"
+    Path(name).write_bytes(line % b"text" + line % "“é”".encode() * 200_000 + line % b"it\x92s")
+    with pytest.raises(UserError, match="line 200,002 has the byte 0x92"):
+        documents(name)
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "convert", "compare"])
+@pytest.mark.parametrize(
+    "flag", [("--column", "a"), ("--split", "test"), ("--dataset-config", "a"), ("--exclude", "b")]
+)
+def test_a_flag_that_has_no_effect_is_an_error(kvgpt, run, text, command, flag):
+    start = {"eval": [run], "convert": [run, "--n-kv-head", 1]}.get(command, [])
+    assert f"error: {flag[0]} " in kvgpt.refuses(command, *start, "--data", text, *flag)
+
+
+def test_a_config_s_dataset_settings_give_way_to_other_data(kvgpt, text):
+    Path("a.toml").write_text('data = "hf:a/b"\ndataset_config = "c"\n[model]\ncontext = 8')
+    assert kvgpt.json("train", "a.toml", "--data", text, "--steps", 1, "--no-plot")["step"] == 1
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_init_never_trains_on_another_file_of_the_same_name(kvgpt, text, monkeypatch, converted):
+    shutil.copy(text, "my.txt")
+    short = ["--steps", 1, "--no-plot"]
+    source = Path(kvgpt.json("train", "quick", "--data", "my.txt", *short)["out"]).resolve()
+    if converted:
+        flags = ["--n-kv-head", 1, "--method", "mean", "--data", text]
+        source = Path(kvgpt.json("convert", source, *flags)["out"]).resolve()
+    Path("other").mkdir()
+    monkeypatch.chdir("other")
+    Path("my.txt").write_text("another text. " * 999)
+    assert "name the text with --data" in kvgpt.refuses("train", "--init", source, *short)
+    shutil.copy(text, "my.txt")
+    assert kvgpt.json("train", "--init", source, *short, "--max-tokens", 9000)["step"] == 1

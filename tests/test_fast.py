@@ -244,6 +244,17 @@ def test_a_fast_path_that_disagrees_is_dropped(monkeypatch, capsys):
     assert "differ from the plain path" in capsys.readouterr().err
 
 
+def test_a_fast_path_that_never_writes_the_cache_is_dropped(monkeypatch, capsys):
+    def forgetful(step, narrow):
+        with monkeypatch.context() as patch:
+            patch.setattr(model_py.LayerCache, "write", lambda *_: None)
+            return record(step, narrow)
+
+    monkeypatch.setattr("kvgpt.fast.tape.record", forgetful)
+    assert ids(tiny(), compile=True) == ids(tiny(), compile=False)
+    assert "differ from the plain path" in capsys.readouterr().err
+
+
 def test_a_prompt_kernel_that_disagrees_is_dropped(monkeypatch, capsys):
     def run(on):
         report = generate(tiny(), Tokenizer(), "ab" * 40, max_new_tokens=3, seed=0, compile=on)

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import random_tokens, tiny
+from published import update
 from test_fast import biased_scores
 
-from kvgpt import huggingface, stock
-from kvgpt.chat import chat_encoder, fit
+from kvgpt import huggingface, probe, stock
+from kvgpt.chat import ChatEncoder, fit
 from kvgpt.corpus import choose_tokenizer
 from kvgpt.errors import UserError
 from kvgpt.generate import generate
@@ -78,16 +79,16 @@ def test_import_and_export_keep_the_logits(family, changes):
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [{"model_type": "gemma"}, {"hidden_act": "gelu"}, {"rope_scaling": {"type": "yarn"}},
-     {"rope_parameters": {"rope_type": "linear"}}, {"partial_rotary_factor": 0.5},
-     {"quantization_config": {"bits": 4}}, {"attention_bias": True}],
+    ("changes", "name"),
+    [({"model_type": "gemma"}, "'gemma'"), ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+     ({"rope_scaling": {"type": "yarn"}}, "type = 'yarn'"),
+     ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
+     ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+     ({"quantization_config": {"bits": 4}}, "quantization_config")],
 )  # fmt: skip
-def test_what_cannot_be_computed_exactly_is_refused_by_name(changes):
+def test_what_cannot_be_computed_exactly_is_refused_by_name(changes, name):
     raw = huggingface.export_config(tiny(mlp="swiglu").config) | changes
-    with pytest.raises(
-        UserError, match=r"gemma|gelu|yarn|linear|partial_rotary|quantiz|attention_bias"
-    ):
+    with pytest.raises(UserError, match=name):
         huggingface.import_config(raw)
 
 
@@ -159,7 +160,7 @@ def test_eval_equals_transformers_loss(kvgpt):
 @pytest.mark.hub
 def test_the_chat_template_matches_and_a_message_stays_text():
     encode, theirs = (
-        chat_encoder(load_tokenizer(INSTRUCT)),
+        ChatEncoder(load_tokenizer(INSTRUCT)),
         transformers.AutoTokenizer.from_pretrained(INSTRUCT),
     )
     messages = [{"role": role, "content": "Hi {{ 1 }}"} for role in ("user", "assistant", "user")]
@@ -198,16 +199,18 @@ def test_a_chat_keeps_its_cache_from_turn_to_turn(kvgpt, monkeypatch, run):
 
 
 @pytest.mark.parametrize("end", [-1, 1_000_000])
-def test_an_end_token_outside_the_vocabulary_is_refused(end):
+def test_a_folder_whose_only_end_token_is_outside_the_vocabulary_is_refused(end):
     huggingface.export(tiny(mlp="swiglu"), Tokenizer(), Path("out"))
-    Path("out/generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    update("out/generation_config.json", eos_token_id=end)
+    update("out/config.json", eos_token_id=end)
+    update("out/tokenizer_config.json", eos_token=...)
     with pytest.raises(UserError, match="eos_token_id"):
         load("out")
 
 
 def test_a_chat_template_cannot_reach_python(text):
     bpe = choose_tokenizer("bpe:260", Data(data=text))
-    encode = chat_encoder(Tokenizer(bpe.kind, bpe.spec, bpe.eos_ids, "{{ ''.__class__.__mro__ }}"))
+    encode = ChatEncoder(Tokenizer(bpe.kind, bpe.spec, bpe.eos_ids, "{{ ''.__class__.__mro__ }}"))
     with pytest.raises(UserError, match="unsafe"):
         encode([{"role": "user", "content": "hi"}])
 
@@ -218,6 +221,18 @@ def test_the_stock_numbers_are_what_transformers_computes(config, numbers):
     tokens = (torch.arange(48) ** 2 * 37 + 11) % 16
     assert opened("out")(tokens[None]).logits[0, -1, :4].tolist() == pytest.approx(
         numbers, abs=1e-4
+    )
+
+
+def test_the_long_stock_numbers_are_what_transformers_computes():
+    huggingface.export(stock.fixed_model(stock.LONG_DESIGN), Tokenizer(), Path("out"))
+    pos = torch.tensor(probe._positions(1024, stock.LONG_DESIGN.context))
+    tokens = (torch.arange(len(pos))[None] ** 2 * 37 + 11) % 16
+    mask = torch.ones_like(tokens)  # or it would take each skip for the start of another text
+    logits = opened("out")(tokens, mask, position_ids=pos[None]).logits[0, :, :2]
+    sums = [logits[(pos + 1 >= 2**n) & (pos + 1 < 2 ** (n + 1))].sum(0) for n in range(17)]
+    torch.testing.assert_close(
+        torch.stack(sums), torch.tensor(stock.LONG_NUMBERS.sums), atol=1e-3, rtol=0
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from kvgpt.console import table
 from kvgpt.convert import convert
 from kvgpt.corpus import choose_tokenizer, prepare
-from kvgpt.documents import find_sources
 from kvgpt.errors import UserError
 from kvgpt.evaluate import evaluate
 from kvgpt.files import write_json
@@ -19,6 +18,7 @@ from kvgpt.load import load
 from kvgpt.options import ConvertOptions, Data, PaperOptions, TrainOptions
 from kvgpt.plan import fresh_config
 from kvgpt.plots import figure
+from kvgpt.sources import find_sources
 from kvgpt.units import counted
 
 METHODS = ("fitted", "mean", "first", "random")

@@ -6,7 +6,6 @@ code lasts as long as the process, and serves every model of the same shape.
 
 import copy
 import operator
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,6 @@ from torch import Tensor, fx, nn
 from kvgpt.fast.gpu.fused import causal_attention, masked_attention
 from kvgpt.fast.masks import without_repeats
 from kvgpt.fast.packed import attention_arguments, tensors_in
-from kvgpt.files import cache_dir
 from kvgpt.model import GPT, LayerCache, Rotary
 
 Rewrite = Callable[[fx.Node], None]  # given each call of scaled_dot_product_attention
@@ -47,8 +45,6 @@ class Backend:
 
 
 def compile_function(function: Callable[..., Tensor], rewrite: Rewrite | None = None) -> Any:
-    # The default place is a temporary folder, which a restart empties.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
     # Left to itself, Dynamo makes a size symbolic once it has seen two values of it. A model's
     # kernels would then depend on which models ran before it.
     compiled = torch.compile(function, backend=Backend(rewrite), fullgraph=True, dynamic=False)

@@ -12,4 +12,4 @@ def without_repeats(mask: Tensor) -> Tensor:
 def additive(mask: Tensor) -> Tensor:
     """fp32 numbers to add to the scores."""
     mask = without_repeats(mask)
-    return torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask.float()
+    return (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).float()

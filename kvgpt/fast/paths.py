@@ -10,7 +10,7 @@ cuda-graph+compiled+triton  the same, with compiled blocks too
 import importlib
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,9 @@ def _kernels_marker() -> Path:
 
 
 def load_cpu_kernels() -> None:
-    if not _kernels_marker().exists():
-        note("compiling the CPU kernels, once for this machine")
     importlib.import_module("kvgpt.fast.cpu.replay")
-    _kernels_marker().touch()
+    with suppress(OSError):
+        _kernels_marker().touch()
 
 
 def choose_paths(
@@ -71,6 +70,8 @@ def choose_paths(
     for attn in model.attentions():  # and once, on a long prompt's attention
         gain += prompt * min(prompt, attn.window or prompt) * model.config.n_embd * 8e-12
     if force or paged or gain > (0 if _kernels_marker().exists() else 10):
+        if not _kernels_marker().exists():  # said now, before any text is streamed
+            note("compiling the CPU kernels, once for this machine")
         return [CPU_GRAPH, PLAIN]
     if gain > 0:
         note("run once with --compile (12 s), and requests like this will be faster from then on")
@@ -83,6 +84,7 @@ def _cuda_paths(force: bool | None, blocks_run: int) -> list[str]:
             note(f"Triton cannot run here ({problem}), so nothing is compiled.")
         return [CUDA_GRAPH, PLAIN]
     if force or blocks_run * SECONDS_SAVED_PER_BLOCK > SECONDS_TO_COMPILE:
+        note("compiling the decode step, unless it is cached")
         return [CUDA_COMPILED, CUDA_TRITON, CUDA_GRAPH, PLAIN]
     return [CUDA_TRITON, CUDA_GRAPH, PLAIN]
 

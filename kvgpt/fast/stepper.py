@@ -1,6 +1,7 @@
 """Run decode steps on the fastest path: record each shape of step once, and replay it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -105,13 +106,19 @@ class Stepper(Paths):
             with good_kernels(self.model, MANY_ROWS):  # which copies a large cache in parts
                 return self.forward(self.model, length, *inputs)
 
+        # The plain step stores this token in the cache, which would hide a replay that fails to.
+        # So for its second check, the replay goes first.
+        first = None
+        if key in recordings:
+            with suppress(Exception):  # the trial meets it again
+                first = recordings[key](inputs).clone()
         with self.trial(plain) as compare:
             if key not in recordings:
                 fixed = [x.clone() for x in inputs]
                 # A second check shows that nothing was frozen into the recording. Once is enough.
                 checks = 1 if recordings else 2
                 recordings[key] = _Recording(fixed, self.record(length, fixed), checks)
-            compare(recordings[key](inputs))
+            compare(recordings[key](inputs) if first is None else first)
             recordings[key].checks_left -= 1
         if self.path == path:
             return recordings[key]
@@ -163,6 +170,6 @@ class Stepper(Paths):
             if recording := self.checked_recording(length, inputs):
                 recording.checks_left += 1  # the step that follows repeats this one's inputs
                 start = clock(self.device)
-                seconds[path] = seconds_for(recording.replay)
+                seconds[path] = seconds_for(partial(recording, inputs))
                 self.warmup_seconds += clock(self.device) - start
         return seconds

@@ -24,7 +24,7 @@ from kvgpt.errors import PeekError
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
-from kvgpt.fast.cpu.launch import Instruction, encode, simple, thread_count
+from kvgpt.fast.cpu.launch import Instruction, encode, floats, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
 from kvgpt.fast.masks import additive
 from kvgpt.fast.packed import Packed, tensors_in, unpacks
@@ -120,7 +120,8 @@ class Recorder(TorchDispatchMode):
             ):  # a cache write
                 places = torch.broadcast_tensors(rows, slots)[0].shape
                 x = x.expand(*places, buffer.shape[1], buffer.shape[3])  # one row comes squeezed
-                indices = [i[:, :, None, None].expand(x.shape) for i in (rows, slots)]
+                checked = self.in_bounds(rows, len(buffer)), self.in_bounds(slots, buffer.shape[2])
+                indices = [i[:, :, None, None].expand(x.shape) for i in checked]
                 self.emit(ops.PUT, x.shape, buffer, x, None, *indices)
             case _:
                 self.steps.append(partial(func, *args, **kwargs))
@@ -187,12 +188,17 @@ class Recorder(TorchDispatchMode):
 
     def rowwise(self, op: int, out: Tensor, *inputs: Tensor | float | None) -> Tensor:
         tensors = [
-            x if x is None or isinstance(x, Tensor) else torch.full(out.shape[-1:], float(x))
+            x if x is None or isinstance(x, Tensor) else floats(out.shape[-1:]).fill_(x)
             for x in inputs
         ]
         operands = (x if x is None else x.expand(out.shape) for x in tensors)
         self.emit(op, out.shape, out, *operands, splits=out.numel() >= SHARED_FROM)
         return out
+
+    def in_bounds(self, index: Tensor, size: int) -> Tensor:
+        """The kernels follow an index blindly, so each replay checks it first."""
+        checked: Tensor = self.once(_checked_index, (index, size), {})
+        return checked
 
     def run_from(self, start: int) -> None:
         """The recording needs values too, and PyTorch's 16-bit products can be very slow."""
@@ -201,8 +207,8 @@ class Recorder(TorchDispatchMode):
     def translate(self, func: Any, out: Tensor, args: Any, kwargs: Any) -> bool:
         if not args or not simple(out, args):
             return False
-        x, floats = args[0], out.is_floating_point()
-        if func in POINTWISE and floats and not kwargs:
+        x = args[0]
+        if func in POINTWISE and out.is_floating_point() and not kwargs:
             self.rowwise(POINTWISE[func], out, *args)
         elif func in (aten._to_copy.default, aten.clone.default):
             self.rowwise(ops.COPY, out, x)
@@ -241,14 +247,14 @@ class Recorder(TorchDispatchMode):
         if K % 8 or N < 8 or x.shape[-1] != K or (M > MAX_ROWS and x.dtype == torch.float32):
             return None
         shape, dtype = (*x.shape[:-1], N), x.dtype
-        y, twin = torch.empty(shape), self.narrow.get(weight.data_ptr())
+        y, twin = floats(shape), self.narrow.get(weight.data_ptr())
         weight = twin if twin is not None and twin.shape == weight.shape else weight
         if simd.MULTIPLIES_PAIRS and dtype == weight.dtype == torch.bfloat16 and K % 32 == 0:
             x = x if x.is_contiguous() else self.rowwise(ops.COPY, x.new_empty(x.shape), x)
         elif weight.dtype == torch.bfloat16 and not in_streams(M):
-            x = self.rowwise(ops.UNZIP, torch.empty(x.shape), x)
+            x = self.rowwise(ops.UNZIP, floats(x.shape), x)
         elif x.dtype != torch.float32 or not x.is_contiguous():
-            x = self.rowwise(ops.COPY, torch.empty(x.shape), x)
+            x = self.rowwise(ops.COPY, floats(x.shape), x)
         self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
         if bias is not None:
             y = self.rowwise(ops.ADD, torch.empty(shape, dtype=dtype), y, bias)
@@ -257,11 +263,19 @@ class Recorder(TorchDispatchMode):
         self.run_from(start)
         return y
 
+    def table(self, table: Tensor, data: Tensor) -> Tensor:
+        return self.in_bounds(table, len(data))[..., None]
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any,
         scale: float | None = None, enable_gqa: bool = False,
     ) -> Tensor | None:  # fmt: skip
-        if mask is None or any(rest) or not simple(q, k, v) or not q.ndim == k.ndim == 4:
+        if (
+            mask is None
+            or any(rest)
+            or not (simple(q, k, v) and mask.is_cpu)
+            or not q.ndim == k.ndim == 4
+        ):
             return None
         (B, KV, G, D), S = q.shape, k.shape[2]
         DV = v.shape[-1]
@@ -276,15 +290,15 @@ class Recorder(TorchDispatchMode):
         bias = self.once(_interleaved_bias, (mask,), {}).expand(B, KV, fours, -1)
         start, threads = len(self.steps), thread_count()
         scale = D**-0.5 if scale is None else scale
-        scaled = self.rowwise(ops.MUL, torch.empty(q.shape), q, scale)
+        scaled = self.rowwise(ops.MUL, floats(q.shape), q, scale)
         splits = threads if 8 * threads > B * KV else 1  # with few heads, threads share each
         splits *= B * KV * G * S * D >= THREADED_FROM  # 0: one thread does it all
-        parts = torch.empty(B, KV, max(1, splits), 4 * fours * (16 + DV))
+        parts = floats(B, KV, max(1, splits), 4 * fours * (16 + DV))
         size = (2 + fours) * bias.shape[-1] + 8 * AHEAD
-        scratch = self.scratch.setdefault(size, torch.empty(threads, size))
+        scratch = self.scratch.setdefault(size, floats(threads, size))
         streams = [
             x for data, scales, table in (keys, values)
-            for x in (data, scales, None if table is None else table[..., None])
+            for x in (data, scales, None if table is None else self.table(table, data))
         ]  # fmt: skip
         sizes = B * KV, G, S, D
         self.emit(ops.ATTEND, sizes, parts, scaled, bias, *streams, scratch, splits=splits)
@@ -293,6 +307,15 @@ class Recorder(TorchDispatchMode):
         out = self.rowwise(ops.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)
         return out
+
+
+def _checked_index(index: Tensor, size: int) -> Tensor:
+    """Counted from the start, as PyTorch also takes indices from the end."""
+    values = index.numpy()
+    low, high = values.min(), values.max()
+    if low < -size or high >= size:
+        raise IndexError(f"index {high if high >= size else low} is out of bounds for size {size}")
+    return index % size if low < 0 else index.clone()
 
 
 def _interleaved_bias(mask: Tensor) -> Tensor:

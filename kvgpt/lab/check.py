@@ -29,6 +29,7 @@ from kvgpt.model import GPT, VARIANTS, GPTConfig, KVCache, LayerCache
 from kvgpt.optim import Optimizer
 from kvgpt.options import CheckOptions, TrainOptions, build
 from kvgpt.serving.pool import Pool
+from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.weights import random_model, skeleton
 
@@ -205,7 +206,8 @@ def fast_paths(model: GPT, tokens: Tensor) -> None:
     cases = [(usual, int8, paged) for int8 in (False, True) for paged in (False, True)]
     # Compiling for a GPU is slow, so that path is tried with one kind of cache.
     for path, int8, paged in dict.fromkeys([*cases, (fastest, False, False)]):
-        _decodes_alike(model, tokens, path, int8, paged)
+        with leaving_no_trace(model):
+            _decodes_alike(model, tokens, path, int8, paged)
 
 
 def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: bool) -> None:

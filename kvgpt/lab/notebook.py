@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from kvgpt import ROOT
 from kvgpt.console import note, quiet
 from kvgpt.device import choose_device, device_name
-from kvgpt.documents import find_sources, stamp
+from kvgpt.documents import stamp
 from kvgpt.errors import UserError
 from kvgpt.files import digest, read_json, require_new, write_json
 from kvgpt.hub import RUNS
 from kvgpt.options import Data, Experiment, Hardware, TrainOptions
+from kvgpt.sources import find_sources, require_effect
 from kvgpt.train import train
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Notebook:
             key: x for key, x in (chosen | {"steps": options.steps}).items() if x != usual[key]
         }
         base = TrainOptions.from_file(options.config, **given)
+        require_effect(base)
         self.base = replace(
             base, plot=False, resume=True, save_every=max(100, (base.steps or 0) // 4)
         )

@@ -15,6 +15,7 @@ from kvgpt.load import load_source, run_folder
 from kvgpt.options import BatchOptions
 from kvgpt.serving.requests import Request, append_result, fingerprint, read_requests, read_results
 from kvgpt.serving.stats import summary
+from kvgpt.tidy import leaving_no_trace
 
 UNSHOWN = ("token_ids", "request")
 
@@ -47,11 +48,12 @@ def _serve(options: BatchOptions, requests: list[Request], out: Path, echo: bool
         raise UserError(f"{out} exists: add --resume, or choose another --out")
     model = digest(_identity(options))
     finished = read_results(out, model, requests) if out.exists() else []
-    engine = Engine(*load_source(options), requests, options, finished)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.touch(exist_ok=options.resume)
-    note(f"results go to {out} as they finish")
-    with LiveText(echo) as live:
+    gpt, tokenizer = load_source(options)
+    with leaving_no_trace(gpt), LiveText(echo) as live:
+        engine = Engine(gpt, tokenizer, requests, options, finished)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.touch(exist_ok=options.resume)
+        note(f"results go to {out} as they finish")
 
         def deliver(result: dict[str, Any]) -> None:
             result["request"] = fingerprint(model, requests[result["index"]])

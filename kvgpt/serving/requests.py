@@ -72,5 +72,9 @@ def read_results(path: Path, model: object, requests: list[Request]) -> list[dic
 
 
 def append_result(path: Path, result: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(result) + "\n")
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(result) + "\n")
+    except OSError as error:
+        remedy = f"free some disk space, and go on with --out {path} --resume"
+        raise UserError(f"cannot write {path} ({error.strerror}): {remedy}") from None

@@ -80,6 +80,13 @@ def summary(r: dict[str, Any]) -> str:
     def times(key: str) -> str:
         return f"{1000 * r[key]['median']:,.0f} ms median, {1000 * r[key]['p99']:,.0f} ms at p99"
 
+    cuts = []
+    for key, what in [
+        ("prompt_tokens_dropped", "were too long for it, and were read without their start"),
+        ("context_restarts", "filled it, and went on from their newer half"),
+    ]:
+        if count := sum(bool(row.get(key)) for row in r["completions"]):
+            cuts.append(("context", f"{count:,} of {len(r['completions']):,} texts {what}"))
     return facts(
         [
             ("pool", f"{format_bytes(r['cache_bytes_allocated'])} in {r['blocks']:,} blocks"),
@@ -99,5 +106,6 @@ def summary(r: dict[str, Any]) -> str:
                 f"{r['path']} (prefill: {r['prefill_path']}), "
                 f"{r['warmup_seconds']:.1f} s of warm-up",
             ),
+            *cuts,
         ]
     )

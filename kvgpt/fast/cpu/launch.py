@@ -25,6 +25,26 @@ class Instruction(NamedTuple):
     operands: list[Tensor | None]
 
 
+# By opcode, the operands that a kernel takes to be fp32, and those that it takes to be indices.
+FP32 = {ops.LINEAR: (0,), ops.ATTEND: (0, 1, 2, 9), ops.MERGE: (0,), ops.ATTEND_PROMPT: (1, 5)}
+INDICES = {ops.PUT: (3, 4), ops.ATTEND: (5, 8)}
+
+
+def floats(*shape: Any) -> Tensor:
+    """A buffer for the kernels, whatever PyTorch's defaults have been set to."""
+    return torch.empty(*shape, dtype=torch.float32, device="cpu")
+
+
+def _require_readable(op: int, index: int, x: Tensor) -> None:
+    """A kernel gets only an address. With the wrong kind of number there, it would overrun."""
+    if index in INDICES.get(op, ()):
+        right_kind = x.dtype == torch.int64
+    else:
+        right_kind = x.dtype == torch.float32 if index in FP32.get(op, ()) else x.dtype in KINDS
+    if not (right_kind and x.is_cpu and x.ndim <= 4 and x.data_ptr()):
+        raise TypeError(f"kernel {op} cannot take {x.dtype} on {x.device} as operand {index}")
+
+
 def encode(instructions: list[Instruction]) -> Callable[[], None]:
     numba.set_num_threads(thread_count())
     program = np.zeros((len(instructions), 1 + ops.OPERANDS, 6), np.int64)
@@ -32,6 +52,7 @@ def encode(instructions: list[Instruction]) -> Callable[[], None]:
         rows[0] = header
         for i, x in enumerate(operands, 1):
             if x is not None:
+                _require_readable(header[0], i - 1, x)
                 strides = [0] * (4 - x.ndim) + [s * x.itemsize for s in x.stride()]
                 rows[i] = x.data_ptr(), KINDS.get(x.dtype, 0), *strides
     call = partial(run, execute.address, program.ctypes.data, len(program), thread_count())
@@ -44,7 +65,9 @@ def thread_count() -> int:
 
 
 def simple(*tensors: Any) -> bool:
-    return all(x.dtype in KINDS and x.ndim <= 4 and x.numel() for x in tensors_in(tensors))
+    return all(
+        x.dtype in KINDS and x.is_cpu and x.ndim <= 4 and x.numel() for x in tensors_in(tensors)
+    )
 
 
 def attend_prompt(*args: Any, **kwargs: Any) -> Tensor:
@@ -53,6 +76,7 @@ def attend_prompt(*args: Any, **kwargs: Any) -> Tensor:
         case (q, k, v, Tensor() as mask) if (
             kwargs.keys() <= {"scale"}
             and simple(q, k, v)
+            and (mask.dtype == torch.bool or simple(mask))
             and q.ndim == k.ndim == v.ndim == 4
             and k.shape == (*q.shape[:2], v.shape[2], q.shape[3])
             and v.shape[:2] == q.shape[:2]
@@ -63,7 +87,7 @@ def attend_prompt(*args: Any, **kwargs: Any) -> Tensor:
     mask = (mask.view(torch.int8) if mask.dtype == torch.bool else mask).expand(B, KV, R, S)
     scaled = q.float() * (D**-0.5 if scale is None else scale)
     out: Tensor = q.new_empty(B, KV, R, DV)
-    scratch = torch.zeros(thread_count(), scratch_size(D, DV))
+    scratch = floats(thread_count(), scratch_size(D, DV)).zero_()
     header = [ops.ATTEND_PROMPT, 1, B * KV, R, S, D * 2**32 + DV]
     scales = [x.scales if isinstance(x, Packed) else None for x in args[1:3]]
     encode([Instruction(header, [out, scaled, k, v, mask, scratch, *scales])])()

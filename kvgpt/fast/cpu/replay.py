@@ -1,5 +1,6 @@
 """The compiled loop that runs a program, and shares its larger instructions among threads."""
 
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -23,6 +24,12 @@ from kvgpt.fast.cpu.simd import (
     call,
     word,
 )
+from kvgpt.files import cache_dir, is_writable
+
+# Numba keeps compiled code beside this file, or else in the home folder. Neither may be writable.
+_usual_cache = numba.config.CACHE_DIR
+if not (_usual_cache or is_writable(Path(__file__).parent / "__pycache__")):
+    numba.config.CACHE_DIR = str(cache_dir() / "numba")
 
 # Starting Numba's threads resets the size of the OpenMP pool, which PyTorch shares.
 _threads = torch.get_num_threads()
@@ -66,8 +73,12 @@ def run(function: int, program: int, count: int, threads: int) -> None:
     """`function` is the address of `execute`. Called by name, it would be compiled thrice more."""
     for index in range(count):
         instruction = program + index * INSTRUCTION
-        if word(instruction + 8) == 0 or word(instruction) == MERGE:  # not worth a second thread
+        small = word(instruction + 8) == 0 or word(instruction) == MERGE
+        if small or threads == 1:  # in a forked process, even one OpenMP thread would be fatal
             call(function, (instruction, 0, 1))
         else:
             for thread in numba.prange(threads):
                 call(function, (instruction, numba.int64(thread), threads))
+
+
+numba.config.CACHE_DIR = _usual_cache

@@ -86,10 +86,10 @@ def causal_attention(
     heads = q.reshape(B, -1, T, q.shape[-1])  # unstacked again: (B, H, T, D)
     flash = has_flash(heads, k, v)
     if not flash:
-        # The efficient kernel knows nothing of groups. Each KV head becomes a row of its batch,
-        # whose G heads are views of the same keys.
-        heads = heads.reshape(B * KV, -1, *heads.shape[2:])
-        k, v = (x.flatten(0, 1)[:, None].expand(-1, heads.shape[1], -1, -1) for x in (k, v))
+        # The efficient kernel knows nothing of groups. So it gets a batch of G rows, which are
+        # views of the same keys. (As G heads, they would make torch 2.11 write out of bounds.)
+        heads = heads.reshape(B * KV, -1, *heads.shape[2:]).transpose(0, 1)
+        k, v = (x.flatten(0, 1).expand(len(heads), -1, -1, -1) for x in (k, v))
     if T == S:
         y = F.scaled_dot_product_attention(
             heads, k, v, is_causal=True, scale=scale, enable_gqa=flash
@@ -102,6 +102,7 @@ def causal_attention(
         y = aten._efficient_attention_forward(
             heads, k, v, *unused, 0.0, FROM_BOTTOM_RIGHT, scale=scale
         )[0].transpose(1, 2)
+    y = y if flash else y.transpose(0, 1)
     return y[..., : shape[-1]].reshape(shape)
 
 

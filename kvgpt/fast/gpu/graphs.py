@@ -47,6 +47,19 @@ def _no_collecting() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the graph's pool, as PyTorch's own compiler does.
+
+    One that it had from before would be freed with any other graph, while this one still used it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class Graphs:
     """Graphs that never run at once. They share their scratch memory, and their output's."""
 
@@ -83,15 +96,16 @@ class Graphs:
 
     def record(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the graph's pool cannot take memory that is merely cached
-        graph.capture_begin(self.pool)
-        try:
-            work()
-        except BaseException:
-            with suppress(RuntimeError):  # it would only say that the capture had failed
-                graph.capture_end()
-            raise
-        graph.capture_end()
+        with _own_workspace():
+            torch.cuda.empty_cache()  # the graph's pool cannot take memory that is merely cached
+            graph.capture_begin(self.pool)
+            try:
+                work()
+            except BaseException:
+                with suppress(RuntimeError):  # it would only say that the capture had failed
+                    graph.capture_end()
+                raise
+            graph.capture_end()
 
 
 def seconds_for(replay: Callable[[], Tensor], repeats: int = 5) -> float:

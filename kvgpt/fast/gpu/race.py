@@ -1,6 +1,7 @@
 """Where no rule says which path is faster, time them on the device, and remember the answer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 
 import torch
@@ -34,5 +35,6 @@ def remembered(model: GPT, case: object, time_all: Callable[[], dict[str, float]
     seconds = time_all()
     winner = min(seconds, key=seconds.__getitem__, default="")
     if len(seconds) > 1:  # a win by default may be a passing lack of memory
-        path.write_text(winner)
+        with suppress(OSError):
+            path.write_text(winner)
     return winner
