@@ -23,6 +23,7 @@ Source = Path | str  # a file, or the name of a dataset
 TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"}
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 NOT_TEXT = {".zip", ".tar", ".tgz", ".pdf", ".docx", ".xlsx", ".epub", ".png", ".jpg", ".jpeg"}
+PIPED = "kvgpt-pipe-"  # begins the name of a file that holds what a pipe gave
 CHUNK = 1 << 20  # characters
 
 
@@ -79,6 +80,7 @@ def read_documents(sources: Sequence[Source], data: Data) -> Iterator[Document]:
 
 
 def _read_path(path: Path, column: str | None, one_of_many: bool) -> Iterator[Document]:
+    name = "the piped data" if path.name.startswith(PIPED) else str(path)
     advice = f". Or leave it out: --exclude {shlex.quote(glob.escape(path.name))}" * one_of_many
 
     def advised(items: Iterable[T]) -> Iterator[T]:
@@ -91,10 +93,10 @@ def _read_path(path: Path, column: str | None, one_of_many: bool) -> Iterator[Do
             damaged = isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError)
             if not (damaged or type(error).__name__ == "ZstdError"):
                 raise
-            raise UserError(f"cannot read {path}: {first_line(error)}{advice}") from None
+            raise UserError(f"cannot read {name}: {first_line(error)}{advice}") from None
 
     with _open(path) as file:
-        yield from map(advised, advised(_read_file(file, str(path), format_of(path.name), column)))
+        yield from map(advised, advised(_read_file(file, name, format_of(path.name), column)))
 
 
 def _read_file(file: IO[bytes], name: str, kind: str, column: str | None) -> Iterator[Document]:

@@ -173,10 +173,14 @@ def _backend(folder: Path, config: Json, settings: Json) -> tuple[Any, dict[str,
     return backend, names
 
 
+def _beyond_embeddings(backend: Any, embeddings: int | None) -> bool:
+    return bool(embeddings and max(backend.get_added_tokens_decoder(), default=0) >= embeddings)
+
+
 def _spec(backend: Any, embeddings: int | None) -> str:
     """Without added tokens that have no embedding, as a late <pad> may not. They become text."""
     spec = str(backend.to_str())
-    if embeddings and max(backend.get_added_tokens_decoder(), default=0) >= embeddings:
+    if _beyond_embeddings(backend, embeddings):
         whole = parse_object(spec, "tokenizer.json")
         whole["added_tokens"] = [x for x in whole["added_tokens"] if x["id"] < embeddings]
         return json.dumps(whole)
@@ -228,7 +232,10 @@ def import_tokenizer(folder: Path) -> Tokenizer:
             f"{folder} names no end token that its model has: set eos_token_id in config.json"
         )
     values = {"spec": spec, "chat_template": template, "special_names": names, "eos_ids": ends}
-    return build(Tokenizer, values | {"kind": "huggingface", "generation": generation})
+    tokenizer = build(Tokenizer, values | {"kind": "huggingface", "generation": generation})
+    if not _beyond_embeddings(backend, embeddings):
+        tokenizer.use_backend(backend)
+    return tokenizer
 
 
 def _as_tokenizer_json(tokenizer: Tokenizer) -> str:

@@ -26,11 +26,10 @@ from kvgpt.tidy import leaving_no_trace
 from kvgpt.tokenizer import Tokenizer
 from kvgpt.units import counted
 from kvgpt.weights import (
+    TensorFile,
     assemble,
     empty_like_all,
-    read_tensor,
     skeleton,
-    tensor_names,
     write_tensors,
 )
 
@@ -210,11 +209,11 @@ def _stored_weights(folder: Path, base: str) -> dict[str, Callable[[], Tensor]]:
             "when loaded, so they are not read: convert them to safetensors"
         )
     stored: dict[str, Callable[[], Tensor]] = {}
-    for file in files:
-        for key in tensor_names(folder / file):
+    for file in (TensorFile(folder / name) for name in files):
+        for key in file.names:
             # A model that was saved without its head has no prefix.
             name = key if key.startswith((f"{base}.", "lm_head.")) else f"{base}.{key}"
-            stored[name] = partial(read_tensor, folder / file, key)
+            stored[name] = partial(file.read, key)
     return stored
 
 

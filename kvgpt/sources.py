@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 from kvgpt.console import note, quiet
-from kvgpt.documents import TABLES, Source, format_of, holds_records
+from kvgpt.documents import PIPED, TABLES, Source, format_of, holds_records
 from kvgpt.errors import UserError
 from kvgpt.files import atomic, cache_dir, digest
 from kvgpt.hub import MANIFEST, RUNS, TOKENIZER
@@ -180,7 +180,7 @@ def _drain(item: str, column: str | None) -> Path:
         raise UserError("--data - reads standard input: pipe the text into it")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("several processes cannot share a pipe: save the data to a file")
-    arrived = cache_dir() / "downloads" / f"pipe-{os.urandom(8).hex()}"
+    arrived = cache_dir() / "downloads" / f"{PIPED}{os.urandom(8).hex()}"
     with (
         open(source, "rb", closefd=source != 0) as pipe,
         atomic(arrived) as scratch,
@@ -190,7 +190,7 @@ def _drain(item: str, column: str | None) -> Path:
     with arrived.open("rb") as whole:
         content = hashlib.file_digest(whole, "sha256").hexdigest()[:24]
     ending = _ending(item) or _guess_ending(arrived, column)
-    path = arrived.with_name(f"pipe-{content}{ending}")
+    path = arrived.with_name(f"{PIPED}{content}{ending}")
     if path.exists():
         arrived.unlink()
     else:
@@ -202,7 +202,8 @@ def _drain(item: str, column: str | None) -> Path:
 def _guess_ending(path: Path, column: str | None) -> str:
     """A pipe has no name. It is JSON if it begins so, and otherwise a table if it has a column."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        start = "".join(file.read(4096).split())
-    if start.startswith(('{"', '[{"', '["')):
+        lines = file.read(4096).strip().split("\n")
+    starts = ["".join("".join(lines[skip:]).split()) for skip in range(3)]  # it may have a title
+    if starts[0].startswith('["') or any(start.startswith(('{"', '[{"')) for start in starts):
         return ".json"
     return ".csv" if column else ".txt"

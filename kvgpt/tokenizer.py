@@ -65,10 +65,11 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(self.spec)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"the model's tokenizer.json is damaged: {error}") from None
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = True  # as ordinary text
-        return backend
+        return _for_plain_text(backend)
+
+    def use_backend(self, backend: Any) -> None:
+        """One that was built from `spec`, which then need not be parsed again."""
+        vars(self)["backend"] = _for_plain_text(backend)
 
     @cached_property
     def valid_ids(self) -> Ids:
@@ -210,6 +211,13 @@ class Tokenizer:
             return len(text.encode())
         # It holds part of a character: as one byte in hex, or with a letter for each byte.
         return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else len(spelling)
+
+
+def _for_plain_text(backend: Any) -> Any:
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True  # as ordinary text
+    return backend
 
 
 def require_unicode(text: str, name: str) -> str:

@@ -1,8 +1,6 @@
 """Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from kvgpt.errors import UserError, first_line
 from kvgpt.model import GPT, GPTConfig
 
 MAX_LAYERS = 1024
+MOST_MAPPED = 2**25  # bytes of one file
 
 
 class _NoWeights(TorchFunctionMode):
@@ -84,30 +83,36 @@ def in_one_block(tensors: list[Tensor], dtype: torch.dtype | None = None) -> lis
     return [copy.copy_(x.detach()) for copy, x in zip(copies, tensors, strict=True)]
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Any:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing or damaged ({error}): restore it from a copy") from None
 
 
-def tensor_names(path: Path) -> list[str]:
-    with _opened(path) as file:
-        return list(file.keys())
+class TensorFile:
+    """Reads a file's tensors one at a time.
 
+    They are mapped from it, and a mapping keeps every page that was read. So the file is opened
+    afresh now and then, and the old mapping goes with the last of its tensors.
+    """
 
-def read_tensor(path: Path, name: str) -> Tensor:
-    """It is mapped from the file on its own, so its pages are given back once it is dropped."""
-    with _opened(path) as file:
-        tensor: Tensor = file.get_tensor(name)
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, _open(path)
+        self.names: list[str] = list(self.file.keys())
+        self.mapped = 0  # bytes
+
+    def read(self, name: str) -> Tensor:
+        if self.mapped > MOST_MAPPED:
+            self.file, self.mapped = _open(self.path), 0
+        tensor: Tensor = self.file.get_tensor(name)
+        self.mapped += tensor.nbytes
         return tensor
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    with _opened(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    file = _open(path)
+    return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
