@@ -4,11 +4,14 @@ VENV ?= .venv
 TORCH ?= torch>=2.11
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo quick test lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python train.py configs/gqa.toml --steps 1000
 	$(BIN)/python generate.py --prompt "def " --max-new-tokens 500 --ignore-eos
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -m "not (slow or hub or cuda)"
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q

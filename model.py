@@ -16,6 +16,9 @@ let them share fewer KV heads.
                    multi-head     grouped-query  multi-query
                    (MHA)          (GQA)          (MQA)
 
+Read from the top: attention, the cache, and then the transformer that is built around them. The
+last part holds details that a first reading can skip.
+
 Shapes:
     B  rows in the batch        H   query heads (n_head)
     T  new tokens per row       KV  key/value heads (n_kv_head)
@@ -24,12 +27,138 @@ Shapes:
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import wrap_torch_function
+
+# ------------------------------------------------------------------------------- attention
+
+# PyTorch has one fused call for the four steps of `attend_by_steps`, and it is much faster. To
+# experiment with those steps, set this to False. Then training and generation run them too.
+FUSED_ATTENTION = True
+
+# While `GPT.attention_weights` is running, each layer's weights are added to this list.
+_wanted_weights: list[Tensor] | None = None
+
+
+def attend_by_steps(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each query takes an average of the values, weighted by how well it matches their keys.
+
+    q is (..., queries, D), k and v are (..., S, D), and the mask is (..., queries, S).
+    Returns the averages, and the weights.
+    """
+    # 1. Score every key against every query. The scale keeps wide heads from giving huge scores.
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[-1])
+    scores = q @ k.transpose(-2, -1) * scale  # (..., queries, S)
+
+    # 2. Hide the keys that a query must not see, such as those of later tokens.
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    scores = scores + mask
+
+    # 3. Turn each query's scores into weights that add up to 1. A hidden key gets 0.
+    weights = scores.softmax(dim=-1).to(v.dtype)
+
+    # 4. Average the values.
+    return weights @ v, weights
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
+    """Attention for H query heads that share KV heads: query head h reads KV head h // G.
+
+    q is (B, H, T, D), and k and v are (B, KV, S, D). The mask is (B, 1 or H, T, S): either True
+    where a key is visible, or numbers to add to the scores.
+    """
+    B, H, T, D = q.shape
+    KV = k.shape[1]
+    G = H // KV
+
+    # This line is GQA. A KV head cannot tell G heads asking one question each from one head
+    # asking G questions. So we stack each group's queries. The keys and values are then read
+    # once for the whole group, and are never copied out to H heads.
+    q = q.reshape(B, KV, G * T, D)
+
+    # Stack the mask's rows in the same way.
+    mask = mask.unflatten(1, (KV, G) if mask.shape[1] == H else (1, 1))
+    mask = mask.expand(-1, -1, G, -1, -1).flatten(2, 3)  # (B, 1 or KV, G * T, S)
+
+    if FUSED_ATTENTION and _wanted_weights is None:
+        y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    else:
+        y, weights = attend_by_steps(q, k, v, mask, scale)
+        if _wanted_weights is not None:
+            _wanted_weights.append(weights.reshape(B, H, T, -1))
+    return y.reshape(B, H, T, -1)
+
+
+# ---------------------------------------------------------------------------- the KV cache
+
+
+class Stream(NamedTuple):
+    """One thing that a layer stores for each token, such as its keys: `heads` vectors."""
+
+    heads: int
+    width: int
+
+
+class LayerCache:
+    """One layer's memory. The token at position p is stored in slot p.
+
+    There is no cursor. The caller's positions say where to write, and so what is filled.
+    """
+
+    def __init__(self, buffers: list[Tensor]) -> None:
+        self.buffers = buffers  # one (B, heads, S, width) for each stream
+
+    @property
+    def length(self) -> int:
+        return self.buffers[0].shape[2]
+
+    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Store the streams `new`, each (B, heads, T, width), at the positions `pos` (B, T).
+
+        Returns all that is stored, and the position that each slot holds.
+        """
+        self.write(pos, new)
+        return list(self.buffers), self.positions(last=pos[:, -1:])
+
+    def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
+        rows = torch.arange(len(slots), device=slots.device)[:, None]
+        for buffer, x in zip(self.buffers, new, strict=True):
+            buffer[rows, :, slots] = x.transpose(1, 2).to(buffer.dtype)  # in place: nothing grows
+
+    def positions(self, last: Tensor) -> Tensor:
+        """What each slot holds, (B, S), once a row is written up to `last`. Negative is empty."""
+        slots = torch.arange(self.length, device=last.device)
+        return torch.where(slots <= last, slots, -1)
+
+    def view(self, length: int, rows: slice) -> "LayerCache":
+        return LayerCache([buffer[rows, :, :length] for buffer in self.buffers])
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Every layer's memory. `GPT.new_cache` allocates it once, and the caller owns it."""
+
+    layers: list[LayerCache]
+
+    def view(self, length: int, rows: slice = slice(None)) -> "KVCache":
+        """The same memory, cut to `length` tokens, so that a step reads only what is filled."""
+        return KVCache([layer.view(length, rows) for layer in self.layers])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for layer in self.layers for buffer in layer.buffers)
+
+
+# ---------------------------------------------------------------------- the attention layer
 
 
 @dataclass(frozen=True)
@@ -54,180 +183,50 @@ class GPTConfig:
     norm_eps: float = 1e-5
     positions: Literal["rope", "learned"] = "rope"
     rope_theta: float = 10_000.0
-    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: see Rotary
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's; see the details
     bias: Literal["none", "qkv", "all"] = "none"
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "context", "n_layer", "n_embd", "n_head", "rope_theta"):
-            if not 0 < getattr(self, name) <= 1e15:
-                raise ValueError(f"{name} must be positive, up to 1e15, not {getattr(self, name)}")
-        for name in ("n_kv_head", "head_dim", "window", "latent_dim", "mlp_dim", "norm_eps"):
-            if not 0 <= getattr(self, name) <= 1e15:
-                raise ValueError(f"{name} must be from 0 to 1e15, not {getattr(self, name)}")
-        if not self.head_dim and self.n_embd % self.n_head:
-            raise ValueError(f"n_head ({self.n_head}) must divide n_embd ({self.n_embd})")
-        head_dim = self.head_dim or self.n_embd // self.n_head
-        derived = {"n_kv_head": self.n_head, "mlp_dim": 4 * self.n_embd}
-        for name, value in (derived | {"head_dim": head_dim, "latent_dim": head_dim}).items():
-            object.__setattr__(self, name, getattr(self, name) or value)  # past `frozen`
-        if self.n_head % self.n_kv_head:
-            fits = [n for n in range(1, min(self.n_head, 1024) + 1) if self.n_head % n == 0]
-            raise ValueError(
-                f"n_kv_head ({self.n_kv_head}) must divide n_head ({self.n_head}), so that "
-                f"the groups are equal: choose from {fits}"
-            )
-        if self.positions == "rope" and self.head_dim % 2:
-            raise ValueError(f"RoPE turns pairs of numbers: head_dim ({head_dim}) must be even")
-        if (x := self.rope_scaling) and not (min(x) > 0 and x[1] < x[2]):
-            raise ValueError("rope_scaling must be 4 positive numbers, the second below the third")
-        if not 0 <= self.dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {self.dropout}")
-        if not all(0 <= layer < self.n_layer for layer in self.full_layers):
-            raise ValueError(f"full_layers must be layer numbers below {self.n_layer}")
-        if self.attention not in VARIANTS:
-            raise ValueError(f"no attention {self.attention!r} in {__file__}: use {[*VARIANTS]}")
-
-
-# ---------------------------------------------------------------------------- the KV cache
-
-
-class Stream(NamedTuple):
-    """One thing that a layer stores for each token: `heads` vectors of `width` numbers."""
-
-    heads: int
-    width: int
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    """One layer's memory. Position p lives in slot p; in a ring, in slot p % S.
-
-    There is no cursor: the caller's positions say where to write and what is filled.
-    """
-
-    buffers: list[Tensor]  # one (B, heads, S, width) per stream; if 8-bit, then their scales
-    ring: bool = False
-
-    @property
-    def length(self) -> int:
-        return self.buffers[0].shape[2]
-
-    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Store the streams `new`, each (B, heads, T, width), at consecutive positions (B, T).
-
-        Returns the stored streams, and the position that each slot holds (negative: empty).
-        """
-        T, S = pos.shape[1], self.length
-        packed = self.pack(new)
-        rows = torch.arange(len(pos), device=pos.device)[:, None]
-        if self.ring and T > 1:
-            # A chunk overwrites keys that its own first tokens still need, so read first.
-            seen = [torch.cat(pair, dim=2) for pair in zip(self.buffers, packed, strict=True)]
-            key_pos = torch.cat([self.positions(pos[:, :1] - 1), pos], dim=1)
-            self.write(rows, pos[:, -S:] % S, [x[:, :, -S:] for x in packed])
-            return self.unpack(seen), key_pos
-        self.write(rows, pos % S if self.ring else pos, packed)
-        return self.unpack(self.buffers), self.positions(pos[:, -1:])
-
-    def write(self, rows: Tensor, slots: Tensor, packed: list[Tensor]) -> None:
-        for buffer, x in zip(self.buffers, packed, strict=True):
-            buffer[rows, :, slots] = x.transpose(1, 2).to(buffer.dtype)  # in place: nothing grows
-
-    def positions(self, last: Tensor) -> Tensor:
-        """What each slot holds, (B, S), once the positions up to `last` (B, 1) are written."""
-        return last - (last - torch.arange(self.length, device=last.device)) % self.length
-
-    def pack(self, streams: tuple[Tensor, ...]) -> list[Tensor]:
-        """An 8-bit cache keeps each vector as whole numbers up to 127, times one scale."""
-        if self.buffers[0].dtype != torch.int8:
-            return list(streams)
-        scales = [(x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-6) for x in streams]
-        whole = [x.float() / scale for x, scale in zip(streams, scales, strict=True)]
-        return [x.round().clamp(-127, 127).to(torch.int8) for x in whole] + scales
-
-    def unpack(self, stored: list[Tensor]) -> list[Tensor]:
-        if self.buffers[0].dtype != torch.int8:
-            return stored
-        n = len(stored) // 2
-        return [x * scale for x, scale in zip(stored[:n], stored[n:], strict=True)]
-
-
-@dataclass(frozen=True)
-class KVCache:
-    """Every layer's memory. `GPT.new_cache` allocates it once; the caller owns it."""
-
-    layers: list[LayerCache]
-
-    def view(self, length: int, rows: slice = slice(None)) -> "KVCache":
-        """The same memory, cut to `length` tokens, so that a step reads only what is filled."""
-        layers = []
-        for layer in self.layers:
-            buffers = [buffer[rows, :, :length] for buffer in layer.buffers]
-            layers.append(
-                replace(layer, buffers=buffers, ring=layer.ring and length > layer.length)
-            )
-        return KVCache(layers)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for layer in self.layers for buffer in layer.buffers)
-
-
-# ------------------------------------------------------------------------------- attention
+        complete_config(self)
 
 
 class Rotary:
-    """RoPE: turn each pair of numbers in a query or key by an angle that grows with position.
+    """RoPE tells attention where tokens are, by rotating their queries and keys.
 
-    A query-key product then depends only on how far apart the two tokens are. A key is turned
+    Each pair of numbers is rotated by an angle that grows with the token's position. The product
+    of a query and a key then depends only on how far apart their tokens are. A key is rotated
     once, before it is cached, and never needs touching again.
     """
 
     def __init__(self, config: GPTConfig, pos: Tensor) -> None:
-        self.enabled, D = config.positions == "rope", config.head_dim
-        # Angles stay in fp32: 16 bits cannot tell position 1,000 from 1,001.
-        speed = 1 / config.rope_theta ** (torch.arange(0, D, 2, device=pos.device).float() / D)
-        if config.rope_scaling:  # slow the slowest pairs down, to stretch the trained context
-            factor, low, high, trained_context = config.rope_scaling
-            keep = ((trained_context * speed / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            speed = speed * (keep + (1 - keep) / factor)
-        angle = pos[:, None, :, None] * speed  # (B, 1, T, D/2)
+        self.enabled = config.positions == "rope"
+        D = config.head_dim
+        # Angles stay in fp32, because 16 bits cannot tell position 1,000 from 1,001.
+        exponent = torch.arange(0, D, 2, device=pos.device).float() / D
+        inverse_frequency = 1 / config.rope_theta**exponent  # each pair's angle for one position
+        if config.rope_scaling:
+            inverse_frequency = stretch_frequencies(inverse_frequency, *config.rope_scaling)
+        angle = pos[:, None, :, None] * inverse_frequency  # (B, 1, T, D / 2)
         cos, sin = angle.cos(), angle.sin()
-        self.cos, self.sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        self.cos = torch.cat([cos, cos], dim=-1)
+        self.sin = torch.cat([-sin, sin], dim=-1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Turn x, (B, heads, T, width). Number i is paired with number i + width / 2."""
+        """Rotate x, which is (B, heads, T, width). Number i is paired with number i + width / 2."""
         if not self.enabled:
             return x
         width = x.shape[-1]
-        every = self.cos.shape[-1] // width  # a half-width vector takes every other speed
-        cos, sin = self.cos[..., ::every], self.sin[..., ::every]
-        return (x * cos + x.roll(width // 2, dims=-1) * sin).to(x.dtype)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
-    """softmax(q k^T / sqrt(D) + mask) v, where query head h reads KV head h // G.
-
-    q is (B, H, T, D); k and v are (B, KV, S, D). The mask is (B, 1 or H, T, S): either True
-    where a key is visible, or numbers to add to the scores.
-    """
-    (B, H, T, D), KV = q.shape, k.shape[1]
-    G = H // KV
-    # This line is GQA. A KV head cannot tell G heads asking one question each from one head
-    # asking G questions. So stack each group's queries: the keys and values are then read
-    # once for the whole group, and never copied out to H heads.
-    q = q.reshape(B, KV, G * T, D)
-    mask = mask.unflatten(1, (KV, G) if mask.shape[1] == H else (1, 1))  # stack it to match
-    mask = mask.expand(-1, -1, G, -1, -1).flatten(2, 3)
-    y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)  # (B, KV, G * T, D)
-    return y.reshape(B, H, T, -1)
+        stride = self.cos.shape[-1] // width  # a half-width vector takes every other frequency
+        cos, sin = self.cos[..., ::stride], self.sin[..., ::stride]
+        partner = x.roll(width // 2, dims=-1)
+        return (x * cos + partner * sin).to(x.dtype)
 
 
 class Attention(nn.Module):
-    """What all variants share: the rule of who sees whom, and the way to the cache.
+    """What all kinds of attention share: the way to the cache, and the rule of who sees whom.
 
-    A variant sets `streams`, which is all it takes to allocate and measure its cache, and
+    A variant sets `streams`, which is all it takes to allocate and measure its cache. It also
     writes `forward(x, pos, rope, cache)`, from (B, T, C) to (B, T, C).
     """
 
@@ -241,14 +240,19 @@ class Attention(nn.Module):
     def remember(
         self, cache: LayerCache | None, pos: Tensor, *new: Tensor
     ) -> tuple[list[Tensor], Tensor]:
-        """Add the new tokens' streams to the past. Training has no cache, and so no past."""
-        return (list(new), pos) if cache is None else cache.update(pos, *new)
+        """Add the new tokens' streams to the past ones. Returns them all, and their positions."""
+        if cache is None:  # training reads a whole text at once, so it has no past
+            return list(new), pos
+        return cache.update(pos, *new)
 
     def visible(self, pos: Tensor, key_pos: Tensor) -> Tensor:
-        """(B, 1, T, S): a key is visible if it exists, is not ahead, and is in the window."""
-        query, key = pos[:, None, :, None], key_pos[:, None, None, :]
+        """The mask, (B, 1, T, S). A query sees the keys that exist and are not ahead of it."""
+        query = pos[:, None, :, None]
+        key = key_pos[:, None, None, :]
         mask = (key >= 0) & (key <= query)
-        return mask & (key > query - self.window) if self.window else mask
+        if self.window:
+            mask = mask & (key > query - self.window)
+        return mask
 
 
 class GroupedAttention(Attention):
@@ -265,12 +269,19 @@ class GroupedAttention(Attention):
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
         H, KV, D = self.config.n_head, self.config.n_kv_head, self.config.head_dim
+
+        # One matrix product makes every head's query, key and value for the T new tokens.
         heads = self.qkv(x).unflatten(-1, (-1, D)).transpose(1, 2)  # (B, H + 2 KV, T, D)
-        q, k, v = heads.split([H, KV, KV], dim=1)  # many queries; few keys and values
-        q, k = rope(self.q_norm(q)), rope(self.k_norm(k))
-        (k, v), key_pos = self.remember(cache, pos, k, v)  # T tokens in, all S out
+        q, k, v = heads.split([H, KV, KV], dim=1)  # many queries, but few keys and values
+        q = rope(self.q_norm(q))
+        k = rope(self.k_norm(k))
+
+        # The keys and values of T tokens go into the cache, and those of all S come out.
+        (k, v), key_pos = self.remember(cache, pos, k, v)
         y = attend(q, k, v, self.visible(pos, key_pos))  # (B, H, T, D)
-        out: Tensor = self.out(y.transpose(1, 2).flatten(2))  # mix the heads: (B, T, C)
+
+        # Put the heads side by side, and mix them.
+        out: Tensor = self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
         return out
 
 
@@ -298,13 +309,20 @@ class LatentAttention(Attention):
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
         H, D, L = self.to_key.shape
+        R = D // 2
+
+        # Each query has a part for content and a part for position.
         q = self.query(x).unflatten(-1, (H, -1)).transpose(1, 2)  # (B, H, T, D + R)
-        q_latent = torch.einsum("bhtd,hdl->bhtl", q[..., :D], self.to_key)
-        q = torch.cat([q_latent, rope(q[..., D:])], dim=-1)  # (B, H, T, L + R)
+        q_content = torch.einsum("bhtd,hdl->bhtl", q[..., :D], self.to_key)
+        q = torch.cat([q_content, rope(q[..., D:])], dim=-1)  # (B, H, T, L + R)
+
+        # So has the one vector that is cached. It serves as both key and value.
         c = self.compress(x)[:, None]  # (B, 1, T, L + R)
         c = torch.cat([self.latent_norm(c[..., :L]), rope(c[..., L:])], dim=-1)
         (c,), key_pos = self.remember(cache, pos, c)
-        y = attend(q, c, c, self.visible(pos, key_pos), scale=(D + D // 2) ** -0.5)
+        y = attend(q, c, c, self.visible(pos, key_pos), scale=(D + R) ** -0.5)
+
+        # Each head turns its average of the latents into a value.
         y = torch.einsum("bhtl,hld->bthd", y[..., :L], self.to_value)
         out: Tensor = self.out(y.flatten(2))
         return out
@@ -321,16 +339,19 @@ VARIANTS: dict[str, type[Attention]] = {
 
 
 def make_norm(config: GPTConfig) -> nn.Module:
-    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(config.n_embd, config.norm_eps)
+    kind = nn.RMSNorm if config.norm == "rms" else nn.LayerNorm
+    return kind(config.n_embd, config.norm_eps)
 
 
 class MLP(nn.Module):
-    """Attention moves information between tokens; this works on each token alone."""
+    """Attention moves information between tokens. This works on each token alone."""
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.kind, bias = config.mlp, config.bias == "all"
-        self.up = nn.Linear(config.n_embd, config.mlp_dim * (1 + (self.kind == "swiglu")), bias)
+        self.kind = config.mlp
+        bias = config.bias == "all"
+        width = 2 * config.mlp_dim if self.kind == "swiglu" else config.mlp_dim
+        self.up = nn.Linear(config.n_embd, width, bias)
         self.out = nn.Linear(config.mlp_dim, config.n_embd, bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -347,10 +368,14 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention, and then an MLP. Each adds its result to x, the residual stream."""
+
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
-        self.attn_norm, self.attn = make_norm(config), VARIANTS[config.attention](config, layer)
-        self.mlp_norm, self.mlp = make_norm(config), MLP(config)
+        self.attn_norm = make_norm(config)
+        self.attn = VARIANTS[config.attention](config, layer)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
@@ -359,40 +384,23 @@ class Block(nn.Module):
         return out
 
 
-def every_position(tokens: Tensor, pos: Tensor | int) -> Tensor:
-    """Each token's position, (B or 1, T), given those or only where the rows start."""
-    T = tokens.shape[1]
-    if not isinstance(pos, Tensor):
-        return pos + torch.arange(T, device=tokens.device)[None]
-    given: Tensor = torch.atleast_2d(pos.to(tokens.device))
-    if given.ndim > 2 or given.shape[1] not in (1, T):
-        raise ValueError(f"pos must be a number, or have the shape (B, 1) or (B, {T})")
-    return given if given.shape[1] == T else given + torch.arange(T, device=tokens.device)
-
-
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.config, C = config, config.n_embd
+        self.config = config
+        C = config.n_embd
         self.embed = nn.Embedding(config.vocab_size, C)
         self.pos_embed = nn.Embedding(config.context, C) if config.positions == "learned" else None
         self.drop = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.norm = make_norm(config)
         self.head = None if config.tie_embeddings else nn.Linear(C, config.vocab_size, bias=False)
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Linear):
-                if name.rpartition(".")[2] in ("out", "head"):
-                    nn.init.zeros_(module.weight)  # blocks start by changing nothing
-                if module.bias is not None:
-                    nn.init.zeros_(module.bias)
-            elif isinstance(module, nn.Embedding):  # smaller if it makes the logits too
-                nn.init.normal_(module.weight, std=0.02 if config.tie_embeddings else 0.3)
+        initialise_weights(self)
 
     def forward(
         self, tokens: Tensor, pos: Tensor | int | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        """Scores for the token after each of `tokens` (B, T): (B, T, vocab_size).
+        """The logits, (B, T, vocab_size): a score for every token that could follow each token.
 
         With a cache, pass only the new tokens, and the position at which they start:
 
@@ -408,25 +416,37 @@ class GPT(nn.Module):
     def features(
         self, tokens: Tensor, pos: Tensor | int | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        if pos is None and cache is not None:
-            raise ValueError("a cache has no cursor: say at which position the tokens start")
-        pos = every_position(tokens, 0 if pos is None else pos)
-        if cache is not None:
-            pos = pos.expand_as(tokens)
-        x = self.embed(tokens)  # (B, T, C)
-        x = self.drop(x if self.pos_embed is None else x + self.pos_embed(pos))
+        """One vector for each token, (B, T, C), after it has been through every block."""
+        pos = every_position(tokens, pos, cache)
+        x = self.embed(tokens)
+        if self.pos_embed is not None:
+            x = x + self.pos_embed(pos)
+        x = self.drop(x)
         rope = Rotary(self.config, pos)
         for layer, block in enumerate(self.blocks):
-            x = block(x, pos, rope, None if cache is None else cache.layers[layer])
+            layer_cache = None if cache is None else cache.layers[layer]
+            x = block(x, pos, rope, layer_cache)
         out: Tensor = self.norm(x)
         return out
 
     def logits(self, features: Tensor) -> Tensor:
-        """Apart from `features`, so that prefill can score its last token alone."""
-        return F.linear(features, (self.embed if self.head is None else self.head).weight)
+        """This is apart from `features`, so that prefill can score its last token alone."""
+        head = self.embed if self.head is None else self.head
+        return F.linear(features, head.weight)
 
     def attentions(self) -> list[Attention]:
         return [module for module in self.modules() if isinstance(module, Attention)]
+
+    def attention_weights(self, tokens: Tensor) -> list[Tensor]:
+        """How much each token attends to each other one: for every layer, (B, H, T, T)."""
+        global _wanted_weights
+        weights: list[Tensor] = []
+        _wanted_weights = weights
+        try:
+            self.features(tokens)
+        finally:
+            _wanted_weights = None
+        return weights
 
     def new_cache(
         self,
@@ -437,17 +457,178 @@ class GPT(nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> KVCache:
-        """Room for `batch` rows of `length` tokens. On the device "meta" it only measures."""
-        dtype, device = dtype or self.embed.weight.dtype, device or self.embed.weight.device
+        """Room for `batch` rows of `length` tokens."""
+        dtype = dtype or self.embed.weight.dtype
+        device = device or self.embed.weight.device
         layers = []
         for attn in self.attentions():
-            S = min(length, attn.window or length)  # what leaves the window need not be kept
-            stored = [(s, torch.int8 if int8 else dtype) for s in attn.streams.values()]
-            stored += [(Stream(s.heads, 1), dtype) for s in attn.streams.values() if int8]
-            # Zeros, not empty: a masked slot has weight 0, and 0 x NaN is still NaN.
+            # A layer with a window need not keep what has left it.
+            S = min(length, attn.window) if attn.window else length
+            stored = [(stream, dtype) for stream in attn.streams.values()]
+            if int8:
+                stored = Int8Cache.stored_as(list(attn.streams.values()), dtype)
+            # Not torch.empty: a hidden slot has the weight 0, but 0 times NaN is still NaN.
             buffers = [
                 torch.zeros(batch, heads, S, width, dtype=kind, device=device)
                 for (heads, width), kind in stored
             ]
-            layers.append(LayerCache(buffers, ring=length > S))
+            layer = RingCache(buffers) if length > S else LayerCache(buffers)
+            layers.append(Int8Cache(layer) if int8 else layer)
         return KVCache(layers)
+
+
+# ----------------------------------------------------- details that a first reading can skip
+
+
+class RingCache(LayerCache):
+    """For a layer with a window. Position p is stored in slot p % S, over the oldest token."""
+
+    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
+        T, S = pos.shape[1], self.length
+        if T == 1:
+            return super().update(pos, *new)
+        # Many new tokens would overwrite keys that the first of them still need. So we read first.
+        streams = [
+            torch.cat(old_and_new, dim=2) for old_and_new in zip(self.buffers, new, strict=True)
+        ]
+        key_pos = torch.cat([self.positions(last=pos[:, :1] - 1), pos], dim=1)
+        self.write(pos[:, -S:], tuple(x[:, :, -S:] for x in new))
+        return streams, key_pos
+
+    def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
+        super().write(slots % self.length, new)
+
+    def positions(self, last: Tensor) -> Tensor:
+        slots = torch.arange(self.length, device=last.device)
+        age = (last - slots) % self.length
+        return last - age
+
+    def view(self, length: int, rows: slice) -> LayerCache:
+        plain = super().view(length, rows)
+        return RingCache(plain.buffers) if length > self.length else plain
+
+
+class Int8Cache(LayerCache):
+    """Keeps each vector as whole numbers up to 127 and one scale, inside another cache."""
+
+    def __init__(self, inner: LayerCache) -> None:
+        super().__init__(inner.buffers)  # every stream's whole numbers, and then their scales
+        self.inner = inner
+
+    @staticmethod
+    def stored_as(streams: list[Stream], dtype: torch.dtype) -> list[tuple[Stream, torch.dtype]]:
+        numbers = [(stream, torch.int8) for stream in streams]
+        scales = [(Stream(stream.heads, 1), dtype) for stream in streams]
+        return numbers + scales
+
+    @property
+    def length(self) -> int:
+        return self.inner.length
+
+    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
+        scales = [(x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-6) for x in new]
+        scaled = [x.float() / scale for x, scale in zip(new, scales, strict=True)]
+        numbers = [x.round().clamp(-127, 127).to(torch.int8) for x in scaled]
+        stored, key_pos = self.inner.update(pos, *numbers, *scales)
+        count = len(new)
+        return [read_stream(stored[i], scales=stored[count + i]) for i in range(count)], key_pos
+
+    def view(self, length: int, rows: slice) -> LayerCache:
+        return Int8Cache(self.inner.view(length, rows))
+
+
+@wrap_torch_function(lambda data, scales=None, table=None: (data,))
+def read_stream(data: Tensor, scales: Tensor | None = None, table: Tensor | None = None) -> Tensor:
+    """Keys or values from a paged cache, which has a table, or an 8-bit one, which has scales.
+
+    As written, this copies the whole stream. The fast paths know this function by name, and their
+    kernels read the stream where it is.
+    """
+    if table is not None:
+        data = F.embedding(table, data)
+    if scales is not None:
+        data = data * scales
+    return data
+
+
+def stretch_frequencies(
+    inverse_frequency: Tensor, factor: float, low: float, high: float, trained_context: int
+) -> Tensor:
+    """Llama 3 reaches past its trained context by slowing its slowest pairs down by `factor`."""
+    turns = trained_context * inverse_frequency / (2 * math.pi)
+    unchanged_share = ((turns - low) / (high - low)).clamp(0, 1)
+    return inverse_frequency * (unchanged_share + (1 - unchanged_share) / factor)
+
+
+def every_position(tokens: Tensor, pos: Tensor | int | None, cache: KVCache | None) -> Tensor:
+    """Each token's position, (B or 1, T), from any of the forms that `GPT.forward` takes."""
+    T = tokens.shape[1]
+    if pos is None and cache is not None:
+        raise ValueError("a cache has no cursor: say at which position the tokens start")
+    positions: Tensor
+    if isinstance(pos, Tensor):
+        positions = torch.atleast_2d(pos.to(tokens.device))
+        # A flat list of B numbers could be each row's start, or each token's position.
+        ambiguous = pos.ndim == 1 and len(pos) == len(tokens) > 1
+        if ambiguous or positions.ndim > 2 or positions.shape[1] not in (1, T):
+            raise ValueError("pos must be a number, or have the shape (B, 1) or (B, T)")
+        if positions.shape[1] != T:
+            positions = positions + torch.arange(T, device=tokens.device)
+    else:
+        positions = torch.arange(T, device=tokens.device)[None] + (pos or 0)
+    return positions if cache is None else positions.expand_as(tokens)
+
+
+def initialise_weights(model: GPT) -> None:
+    """Any Linear named `out` starts at zero, so that a new block starts by changing nothing."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            if name.endswith(".out") or module is model.head:
+                nn.init.zeros_(module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+        elif isinstance(module, nn.Embedding):
+            # It must be small if it makes the logits too.
+            nn.init.normal_(module.weight, std=0.02 if model.config.tie_embeddings else 0.3)
+
+
+def complete_config(config: GPTConfig) -> None:
+    """Replace the zeros that mean "the usual", and refuse a shape that cannot work."""
+    for name in ("vocab_size", "context", "n_layer", "n_embd", "n_head", "rope_theta"):
+        if not 0 < getattr(config, name) <= 1e15:
+            raise ValueError(f"{name} must be positive, up to 1e15, not {getattr(config, name)}")
+    for name in ("n_kv_head", "head_dim", "window", "latent_dim", "mlp_dim", "norm_eps"):
+        if not 0 <= getattr(config, name) <= 1e15:
+            raise ValueError(f"{name} must be from 0 to 1e15, not {getattr(config, name)}")
+    if not config.head_dim and config.n_embd % config.n_head:
+        raise ValueError(f"n_head ({config.n_head}) must divide n_embd ({config.n_embd})")
+
+    head_dim = config.head_dim or config.n_embd // config.n_head
+    usual = {
+        "n_kv_head": config.n_head,
+        "head_dim": head_dim,
+        "latent_dim": head_dim,
+        "mlp_dim": 4 * config.n_embd,
+    }
+    for name, value in usual.items():
+        if not getattr(config, name):
+            object.__setattr__(config, name, value)  # the config is frozen from here on
+
+    if config.n_head % config.n_kv_head:
+        fits = [n for n in range(1, min(config.n_head, 1024) + 1) if config.n_head % n == 0]
+        raise ValueError(
+            f"n_kv_head ({config.n_kv_head}) must divide n_head ({config.n_head}), so that "
+            f"the groups are equal: choose from {fits}"
+        )
+    if config.positions == "rope" and head_dim % 2:
+        raise ValueError(f"RoPE rotates pairs of numbers: head_dim ({head_dim}) must be even")
+    if config.rope_scaling:
+        _, low, high, _ = config.rope_scaling
+        if not (min(config.rope_scaling) > 0 and low < high):
+            raise ValueError("rope_scaling must be 4 positive numbers, the second below the third")
+    if not 0 <= config.dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {config.dropout}")
+    if not all(0 <= layer < config.n_layer for layer in config.full_layers):
+        raise ValueError(f"full_layers must be layer numbers below {config.n_layer}")
+    if config.attention not in VARIANTS:
+        raise ValueError(f"no attention {config.attention!r} in {__file__}: use {[*VARIANTS]}")

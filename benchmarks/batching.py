@@ -16,15 +16,15 @@ import torch
 
 from benchmarks import peer_transformers
 from benchmarks.common import SMOLLM2, against
-from kvgpt.anatomy import measure
+from benchmarks.generator import Generator
 from kvgpt.batch import batch
-from kvgpt.console import facts, note
-from kvgpt.device import device_name, dtype_name
-from kvgpt.generate import Generator
+from kvgpt.batch.blocks import BlockManager, Sequence
+from kvgpt.batch.scheduler import Job, Scheduler
+from kvgpt.cache.describe import measure
+from kvgpt.common.console import facts, note
+from kvgpt.common.device import device_name, dtype_name
 from kvgpt.load import load
 from kvgpt.options import GenerateOptions
-from kvgpt.serving.blocks import BlockManager, Sequence
-from kvgpt.serving.scheduler import Job, Scheduler
 
 CHATS, LONGEST, ROWS = 32, 1024, 4  # the memory holds ROWS chats of the LONGEST length allowed
 Chat = tuple[list[int], int]  # a prompt, and how many tokens its answer turns out to have

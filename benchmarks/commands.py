@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import KVGPT, SMOLLM2, against, timed_process
-from kvgpt import cli
-from kvgpt.console import facts, note, table
+from kvgpt.cli import main as cli
+from kvgpt.common.console import facts, note, table
+from kvgpt.data.sources import find_sources
 from kvgpt.options import Data
-from kvgpt.sources import find_sources
 
 TRANSFORMERS = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer

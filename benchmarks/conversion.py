@@ -8,8 +8,8 @@ import json
 import tempfile
 
 from benchmarks.common import KVGPT, SMOLLM2, against, timed_process
-from kvgpt.console import note, table
-from kvgpt.corpus import prepare
+from kvgpt.common.console import note, table
+from kvgpt.data.corpus import prepare
 from kvgpt.evaluate import evaluate
 from kvgpt.load import load
 from kvgpt.options import Data

@@ -13,12 +13,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import against
-from kvgpt.console import facts
-from kvgpt.corpus import choose_tokenizer, prepare
-from kvgpt.device import peak_memory
+from kvgpt.common.console import facts
+from kvgpt.common.device import peak_memory
+from kvgpt.common.units import parse_bytes
+from kvgpt.data.corpus import prepare
+from kvgpt.data.sources import find_sources
+from kvgpt.data.vocabulary import choose_tokenizer
 from kvgpt.options import Data
-from kvgpt.sources import find_sources
-from kvgpt.units import parse_bytes
 
 
 def main() -> None:

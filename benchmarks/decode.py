@@ -16,9 +16,9 @@ import torch
 
 from benchmarks import peer_transformers
 from benchmarks.common import SMOLLM2, against
-from kvgpt.console import note, table
-from kvgpt.device import device_name, is_native
-from kvgpt.generate import Generator
+from benchmarks.generator import Generator
+from kvgpt.common.console import note, table
+from kvgpt.common.device import device_name, is_native
 from kvgpt.load import load
 from kvgpt.options import GenerateOptions
 
@@ -77,12 +77,12 @@ def main() -> None:
                 {"kvgpt": mine, "llama.cpp": max(theirs, default=0)},
                 TARGETS.get(case, (0, 0)),
             )
-            assert ours.cache and ours.step.path == "cpu-graph"
+            assert ours.session.runner.stepper.path == "cpu-graph"
             runs = [(name, False) for name in peers if "transformers" in args.peers]
             for name, static in runs + [("bfloat16", True)] * ("compiled" in args.peers):
                 label = f"transformers, {name}{', compiled' * static}"
                 rates[label] = peer_transformers.decode_rate(
-                    peers[name], ours.cache.view(length), NEW, static
+                    peers[name], ours.session.cache.view(length), NEW, static
                 )
         for rival in rivals:
             rival.close()

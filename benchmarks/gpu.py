@@ -21,8 +21,8 @@ from typing import Any
 import psutil
 
 from kvgpt import ROOT, __version__
-from kvgpt.console import note, table
-from kvgpt.files import write_json
+from kvgpt.common.console import note, table
+from kvgpt.common.files import write_json
 
 TOTAL_SECONDS = 465
 # The parts of gpu_parts.py, each with the most seconds that it may take. The tests get the rest.
@@ -73,7 +73,7 @@ def measure(part: str, text: Path | None, seconds: float) -> dict[str, Any]:
 
 def test(seconds: float) -> dict[str, Any]:
     pytest = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=line", "--show-capture=no"]
-    problem, output = run([*pytest, "tests/test_cuda.py"], seconds)
+    problem, output = run([*pytest, "tests/fast/test_cuda.py"], seconds)
     counts = {word: output.count(f" {word.upper()} ") for word in ("passed", "failed", "skipped")}
     measured = ", ".join(f"{count} {word}" for word, count in counts.items())
     rows = [{"name": "the CUDA tests", "measured": measured, "path": ""}]

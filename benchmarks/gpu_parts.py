@@ -15,17 +15,17 @@ from typing import Any
 import torch
 
 from benchmarks.common import against
-from kvgpt.anatomy import measure
-from kvgpt.device import choose_dtype, device_name, free_memory
+from kvgpt.cache.describe import measure
+from kvgpt.cache.layout import head_kind
+from kvgpt.common.device import choose_dtype, device_name, free_memory
+from kvgpt.common.files import write_json
+from kvgpt.common.units import format_bytes
 from kvgpt.fast.gpu.fused import backends
-from kvgpt.files import write_json
-from kvgpt.kinds import head_kind
 from kvgpt.lab.bench import SHAPES, bandwidth, rates
 from kvgpt.model import GPT
 from kvgpt.options import TrainOptions
+from kvgpt.storage.weights import count_parameters, random_model, skeleton
 from kvgpt.train import train
-from kvgpt.units import format_bytes
-from kvgpt.weights import count_parameters, random_model, skeleton
 
 CUDA = torch.device("cuda")
 Rows = Iterator[tuple[str, str, str]]  # what, the figure, and the path that gave it

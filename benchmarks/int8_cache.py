@@ -8,11 +8,11 @@ import gc
 from statistics import median
 
 from benchmarks.common import SMOLLM2, against
-from kvgpt.console import facts
-from kvgpt.corpus import prepare
-from kvgpt.device import peak_memory, reset_peak_memory
+from benchmarks.generator import Generator
+from kvgpt.common.console import facts
+from kvgpt.common.device import peak_memory, reset_peak_memory
+from kvgpt.data.corpus import prepare
 from kvgpt.evaluate import evaluate
-from kvgpt.generate import Generator
 from kvgpt.load import load
 from kvgpt.options import Data, GenerateOptions
 
@@ -24,9 +24,9 @@ def footprint(generator: Generator, prompt: list[int]) -> tuple[int, int, int]:
     sizes: list[int] = []
 
     def mark() -> None:
-        sizes.append(peak_memory(generator.device))
-        reset_peak_memory(generator.device)
-        sizes.append(peak_memory(generator.device))
+        sizes.append(peak_memory(generator.session.device))
+        reset_peak_memory(generator.session.device)
+        sizes.append(peak_memory(generator.session.device))
 
     mark()
     report = generator.run([prompt], lambda r, *_: None if r.decode_tokens else mark())

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import transformers
 
-from kvgpt.device import clock
-from kvgpt.huggingface import export
+from kvgpt.common.device import clock
 from kvgpt.model import GPT, KVCache
-from kvgpt.tokenizer import Tokenizer
+from kvgpt.storage.huggingface import export
+from kvgpt.tokens.tokenizer import Tokenizer
 
 
 def twin(model: GPT, dtype: torch.dtype) -> Any:

@@ -17,8 +17,8 @@ from typing import Any
 import transformers
 
 from benchmarks.cache_oracle import FAMILIES, cached_layers
-from kvgpt.errors import UserError
-from kvgpt.sizing import configs, fields, parameters
+from kvgpt.common.errors import UserError
+from kvgpt.size import configs, fields, parameters
 
 Raw = dict[str, Any]
 WANTED = {key for keys in fields.SPELLINGS.values() for key in keys} | set(

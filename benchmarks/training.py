@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import KVGPT, against, timed_process
-from kvgpt.console import table
+from kvgpt.common.console import table
 
 RECIPE = """config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20
     --log_interval=1 --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128

@@ -1,5 +1,5 @@
 """`python -m kvgpt`."""
 
-from kvgpt.cli import script
+from kvgpt.cli.main import script
 
 script()

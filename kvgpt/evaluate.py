@@ -1,6 +1,7 @@
 """How surprised a model is by some text, read through its cache as generation would read it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvgpt.console import note, progress, quiet
-from kvgpt.corpus import Split
-from kvgpt.errors import UserError
+from kvgpt.common.console import note, progress, quiet
+from kvgpt.common.errors import UserError
+from kvgpt.common.tidy import leaving_no_trace
+from kvgpt.data.corpus import Split
+from kvgpt.decoding.prefill import Reader
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.paths import Paths, choose_paths
-from kvgpt.loss import rows_per_chunk
-from kvgpt.model import GPT
-from kvgpt.prefill import Reader
-from kvgpt.tidy import leaving_no_trace
-from kvgpt.tokenizer import Ids, Tokenizer
+from kvgpt.model import GPT, GPTConfig
+from kvgpt.tokens.tokenizer import Ids, Tokenizer
 
 TRIAL_STEPS = 4
 
@@ -35,6 +35,11 @@ def tokens_per_batch(device: torch.device) -> int:
     return 2048 if device.type == "cpu" else 16_384
 
 
+def rows_per_chunk(config: GPTConfig, device: torch.device) -> int:
+    """How many tokens' logits to make at a time."""
+    return max(64, 2 ** (24 if device.type == "cpu" else 27) // config.vocab_size)
+
+
 def _batches(text: Split, context: int, max_tokens: int | None, rows: int) -> list[tuple[Ids, int]]:
     """Where the windows of each batch start, and their length."""
     whole, rest = divmod(len(text) - 1, context)
@@ -47,24 +52,57 @@ def _batches(text: Split, context: int, max_tokens: int | None, rows: int) -> li
     return [*batches, (np.array([whole * context]), rest)] if rest else batches
 
 
-def _features(reader: Reader, tokens: Tensor, int8: bool, steps: int) -> Tensor:
-    """(B, T, C). The last `steps` tokens are decoded one by one, after the rest are prefilled."""
+def _prefilled(reader: Reader, tokens: Tensor, int8: bool) -> Tensor:
+    """The features, (B, T, C)."""
     rows, length = tokens.shape
-    cache, prompt = reader.model.new_cache(rows, length, int8=int8), max(0, length - steps)
-    features = list(reader.chunks(cache.view, tokens[:, :prompt], 0))
-    for end in range(prompt + 1, length + 1):
+    cache = reader.model.new_cache(rows, length, int8=int8)
+    return torch.cat(list(reader.chunks(cache.view, tokens, 0)), dim=1)
+
+
+def _decoded(reader: Reader, tokens: Tensor, int8: bool, start: int = 0) -> Iterator[Tensor]:
+    """The logits, (B, vocab_size), of each token from `start` on, as a decode step gives them."""
+    rows, length = tokens.shape
+    cache = reader.model.new_cache(rows, length, int8=int8)
+    list(reader.chunks(cache.view, tokens[:, :start], 0))
+    for at in range(start, length):
         with good_kernels(reader.model, rows):
-            features.append(
-                reader.model.features(tokens[:, end - 1 : end], end - 1, cache.view(end))
-            )
-    return torch.cat(features, dim=1)
+            logits = reader.model(tokens[:, at : at + 1], at, cache.view(at + 1))
+        yield logits[:, 0].float()
 
 
-def _decodes_as_it_prefills(reader: Reader, row: Tensor, prefilled: Tensor, int8: bool) -> bool:
+def _stores_alike_both_ways(model: GPT, length: int, int8: bool) -> bool:
+    """Whether the first and last layers' caches, filled token by token, hold what prefill leaves.
+
+    It needs no run of the model, so it can try every position.
+    """
+    caches = [model.new_cache(1, length, int8=int8, device="cpu") for _ in range(2)]
+    dtype, pos = model.embed.weight.dtype, torch.arange(length)[None]
+    for layer in {0, model.config.n_layer - 1}:
+        shapes = [(1, x.heads, length, x.width) for x in model.attentions()[layer].streams.values()]
+        streams = [torch.randn(x, generator=torch.Generator()).to(dtype) for x in shapes]
+        stepped, whole = (cache.layers[layer] for cache in caches)
+        whole.update(pos, *streams)
+        for at in range(length):
+            stepped.update(pos[:, at : at + 1], *(x[:, :, at : at + 1] for x in streams))
+        if not all(map(torch.equal, stepped.buffers, whole.buffers)):
+            return False
+    return True
+
+
+def _decodes_as_it_prefills(reader: Reader, row: Tensor, features: Tensor, int8: bool) -> bool:
     """A cache that treats old tokens and new ones differently shows its cost only in decoding."""
-    decoded = _features(reader, row, int8, TRIAL_STEPS)[:, -TRIAL_STEPS:].float()
-    error = (decoded - prefilled[:, -TRIAL_STEPS:]).norm()
-    return bool((error <= reader.paths.tolerance * decoded.norm()) | ~error.isfinite())
+    start = max(0, row.shape[1] - TRIAL_STEPS)
+    prefilled = reader.model.logits(features[0, start:]).float()
+    if not prefilled.isfinite().all():  # the loss will show that
+        return True
+    decoded = torch.cat(list(_decoded(reader, row, int8, start)))
+    agree = (decoded - prefilled).norm() <= reader.paths.tolerance * prefilled.norm()
+    return bool(agree) and _stores_alike_both_ways(reader.model, row.shape[1], int8)
+
+
+def _nats_by_decoding(reader: Reader, inputs: Tensor, targets: Tensor, int8: bool) -> float:
+    steps = zip(_decoded(reader, inputs, int8), targets.T, strict=True)
+    return sum(F.cross_entropy(logits, right, reduction="sum").item() for logits, right in steps)
 
 
 def _nats(model: GPT, features: Tensor, targets: Tensor) -> float:
@@ -107,13 +145,14 @@ def evaluate(
         for index, (starts, length) in enumerate(batches):
             batch = torch.from_numpy(text.windows(starts, length + 1, tokenizer.prefix)).to(device)
             inputs, targets = batch[:, :-1], batch[:, 1:]
-            features = _features(reader, inputs, int8_cache, length if stepwise else 0)
-            if index == 0 and not _decodes_as_it_prefills(
-                reader, inputs[:1], features[:1], int8_cache
-            ):
+            features = _prefilled(reader, inputs, int8_cache)
+            if index == 0 and not _decodes_as_it_prefills(reader, inputs[:1], features, int8_cache):
                 note("decoding and prefill give different results here, so each token is decoded")
-                features, stepwise = _features(reader, inputs, int8_cache, length), True
-            nats += _nats(model, features, targets)
+                stepwise = True
+            if stepwise:
+                nats += _nats_by_decoding(reader, inputs, targets, int8_cache)
+            else:
+                nats += _nats(model, features, targets)
             size += tokenizer.count_bytes(text.windows(starts, length + 1))
             advance(targets.numel(), "")
     loss, path = nats / tokens, "plain, token by token" if stepwise else reader.ran

@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from kvgpt import checkpoint, huggingface
-from kvgpt.console import note
-from kvgpt.device import HOST, choose_device, choose_dtype, require_memory
-from kvgpt.errors import UserError
-from kvgpt.files import read_json
-from kvgpt.hf_tokenizer import import_tokenizer
-from kvgpt.hub import ADAPTER, MANIFEST, adapter_error, locate
+from kvgpt.common.console import note
+from kvgpt.common.device import HOST, choose_device, choose_dtype, require_memory
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import read_json
+from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Source, build
-from kvgpt.tidy import leaving_no_trace
-from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import count_parameters, skeleton
+from kvgpt.storage import checkpoint, huggingface
+from kvgpt.storage.hf_tokenizer import import_tokenizer
+from kvgpt.storage.hub import ADAPTER, MANIFEST, adapter_error, locate
+from kvgpt.storage.manifest import read_manifest
+from kvgpt.storage.weights import count_parameters, skeleton
+from kvgpt.tokens.tokenizer import Tokenizer
 
 
 def run_folder(path: Path) -> Path | None:
@@ -31,7 +32,7 @@ def run_folder(path: Path) -> Path | None:
 def load_config(name: str | Path | None) -> GPTConfig:
     path = locate(name, weights=False, tokenizer=False)
     if run := run_folder(path):
-        return build(GPTConfig, checkpoint.read_manifest(run).model)
+        return build(GPTConfig, read_manifest(run).model)
     return huggingface.import_config(read_json(path / "config.json"))
 
 
@@ -61,7 +62,7 @@ def load(
     path = locate(name)
     if run := run_folder(path):
         model = checkpoint.read_model(run, path == run / "latest", allow_edited)
-        saved = checkpoint.read_manifest(run)
+        saved = read_manifest(run)
         if path != run / "latest" and saved.best.step != saved.latest.step:
             note(
                 f"using step {saved.best.step:,}, which has the best validation loss. The last, "

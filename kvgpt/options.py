@@ -16,8 +16,8 @@ from msgspec import Meta
 from tyro.conf import Positional, Suppress, UseAppendAction, arg
 
 from kvgpt import ROOT
-from kvgpt.errors import UserError
-from kvgpt.files import read_text
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import read_text
 
 Count = Annotated[int, Meta(ge=1, le=10**15)]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]

@@ -9,11 +9,12 @@ import pytest
 import torch
 from hypothesis import settings
 
-from kvgpt import ROOT, cli
+from kvgpt import ROOT
+from kvgpt.cli import main as cli
 from kvgpt.model import GPTConfig
 from kvgpt.options import TrainOptions
+from kvgpt.storage.weights import random_model
 from kvgpt.train import train
-from kvgpt.weights import random_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -21,10 +22,20 @@ settings.load_profile("seeded")
 SHARED = ROOT.parent / "shared" / "data"
 TINY = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_kv_head": 2, "context": 32, "mlp_dim": 64}
 CPU = torch.device("cpu")
+SLOW_FILES = {"test_docs.py", "test_lab.py", "test_steering.py", "test_combinations.py"}
 
 
+def is_slow(item):
+    """It starts a process, or its file is one of those that run whole commands."""
+    names = item.function.__code__.co_names
+    return "process" in names or "subprocess" in names or item.path.name in SLOW_FILES
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_slow(item):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
@@ -52,7 +63,8 @@ def quick_options(text, out, **changes):
 
 def process(*args, cwd=None, **more):
     """The product as a process of its own."""
-    env = os.environ | {"PYTHONPATH": str(cwd or ROOT)} | more.pop("env", {})
+    path = os.pathsep.join(map(str, [cwd or ROOT, ROOT / "tests"]))
+    env = os.environ | {"PYTHONPATH": path} | more.pop("env", {})
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, **more)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers as tk
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from kvgpt.hf_tokenizer import QWEN2_SPLIT
+from kvgpt.storage.hf_tokenizer import QWEN2_SPLIT
 
 WORDS = [
     "the",

@@ -7,8 +7,8 @@ import pytest
 import torch
 from conftest import quick_options, tiny
 
-from kvgpt import checkpoint
-from kvgpt.tokenizer import Tokenizer
+from kvgpt.storage import checkpoint
+from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.train import train
 
 VARIANTS = {

@@ -18,7 +18,7 @@ from kvgpt.fast.tape import record
 from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.size import size
-from kvgpt.tokenizer import Tokenizer
+from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.train import train
 
 
@@ -125,6 +125,29 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
     done = process("-c", code, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"})
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_a_worker_may_import_us_after_the_fork():
+    code = """
+import multiprocessing, torch
+torch.ones(999, 999) @ torch.ones(999, 999)
+def job(_):
+    from conftest import tiny
+    from test_library import Tokenizer, both_ways
+    return both_ways(tiny(), Tokenizer())
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map_async(job, [0]).get(60) == [job(0)]
+"""
+    done = process("-c", code)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_caller_s_autocast_stays_outside(run):
+    expected = both_ways(*load(run, "cpu", "float32"))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert both_ways(*load(run, "cpu", "float32")) == expected
+        assert torch.is_autocast_enabled("cpu")
 
 
 @torch.inference_mode()

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from conftest import random_tokens, tiny
 
-from kvgpt import checkpoint, huggingface
 from kvgpt import model as model_py
-from kvgpt.corpus import Split
-from kvgpt.errors import UserError
+from kvgpt.common.errors import UserError
+from kvgpt.data.corpus import Split
 from kvgpt.evaluate import evaluate
-from kvgpt.tokenizer import Tokenizer
+from kvgpt.storage import checkpoint, huggingface
+from kvgpt.storage.stock import is_stock
+from kvgpt.tokens.tokenizer import Tokenizer
 
 
 def zeros(streams, key_pos, pos):
@@ -48,7 +49,9 @@ def test_eval_gives_the_loss_that_decoding_has(monkeypatch, harm, shape):
     score = evaluate(model, Tokenizer(), Split.of(np.array(tokens), [0], [65]), 32)
     assert score.loss == pytest.approx(decoded, abs=1e-5)
     assert (abs(decoded - whole) > 1e-3) == bool(harm)
-    assert ("token by token" in score.path) == (harm in (only_in_decoding, only_the_past))
+    # A ring's prefill does not go through the edited method.
+    alike = harm is None or (harm is zeros and not shape)
+    assert ("token by token" in score.path) != alike
 
 
 def edit_rule(monkeypatch, keeps):
@@ -101,3 +104,62 @@ def test_another_machine_s_rounding_is_no_edit(monkeypatch, context):
 
     monkeypatch.setattr(torch.Tensor, "__rpow__", off_by_a_digit)
     assert checkpoint.read_model(Path("run")).config.context == context
+
+
+def flush_now_and_then(monkeypatch):
+    update = model_py.LayerCache.update
+
+    def edited(self, pos, *new):
+        if pos.shape[1] == 1 and pos[0, 0] == 12:
+            self.buffers[1].zero_()
+        return update(self, pos, *new)
+
+    monkeypatch.setattr(model_py.LayerCache, "update", edited)
+
+
+def cap_the_logits(monkeypatch):
+    forward = model_py.GPT.forward
+    monkeypatch.setattr(model_py.GPT, "forward", lambda *args: forward(*args).tanh())
+
+
+def nan_in_decoding(monkeypatch):
+    forward = model_py.MLP.forward
+    monkeypatch.setattr(model_py.MLP, "forward", lambda s, x: forward(s, x) / (x.shape[1] > 1))
+
+
+@pytest.mark.parametrize("edit", [flush_now_and_then, cap_the_logits, nan_in_decoding])
+@torch.no_grad()
+def test_eval_feels_an_edit_that_only_a_decode_step_meets(monkeypatch, edit):
+    model, tokens = tiny(), random_tokens(33)
+    edit(monkeypatch)
+    cache = model.new_cache(1, 32)
+    logits = torch.cat([model(tokens[None, at : at + 1], at, cache)[0] for at in range(32)])
+    score = evaluate(model, Tokenizer(), Split.of(np.array(tokens), [0], [33]), 32)
+    expected = F.cross_entropy(logits, tokens[1:]).item()
+    assert score.loss == pytest.approx(expected, abs=1e-5, nan_ok=True)
+
+
+def window_in_later_layers(monkeypatch):
+    build = model_py.Attention.__init__
+
+    def edited(self, config, layer):
+        build(self, config, layer)
+        self.window = 4 if layer == 3 else self.window
+
+    monkeypatch.setattr(model_py.Attention, "__init__", edited)
+
+
+def forbid_a_token(monkeypatch):
+    logits = model_py.GPT.logits
+
+    def edited(self, features):
+        return logits(self, features) - 20 * (torch.arange(self.config.vocab_size) == 32)
+
+    monkeypatch.setattr(model_py.GPT, "logits", edited)
+
+
+@pytest.mark.parametrize("edit", [cap_the_logits, window_in_later_layers, forbid_a_token])
+def test_an_edit_to_any_layer_or_logit_is_not_stock(monkeypatch, edit):
+    assert is_stock(tiny(n_layer=4))
+    edit(monkeypatch)
+    assert not is_stock(tiny(n_layer=4))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import random_tokens, tiny
+from edits import SHAPES, biased_scores
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -164,6 +165,31 @@ def test_rope_tells_far_positions_apart_in_16_bits():
 def test_impossible_shapes_are_explained(shape, words):
     with pytest.raises(ValueError, match=words):
         GPTConfig(**shape)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_four_steps_equal_the_fused_call(monkeypatch, shape, biased):
+    if biased:
+        biased_scores(monkeypatch)
+    model, tokens = tiny(**shape), random_tokens(2, 20)
+    fused = model(tokens)
+    monkeypatch.setattr("kvgpt.model.FUSED_ATTENTION", False)
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", None)
+    torch.testing.assert_close(model(tokens), fused)
+
+
+def test_attention_weights_are_shares_of_the_visible_tokens():
+    windowed, full = tiny(window=3, full_layers=(1,)).attention_weights(random_tokens(2, 9))
+    causal = torch.ones(2, 6, 9, 9).tril()
+    assert (full > 0).equal(causal.bool())
+    assert (windowed > 0).equal(causal.triu(-2).bool())
+    torch.testing.assert_close(full.sum(-1), torch.ones(2, 6, 9))
+
+
+def test_a_flat_list_of_one_position_for_each_row_is_refused():
+    with pytest.raises(ValueError, match="shape"):
+        tiny()(random_tokens(3, 3), torch.tensor([0, 0, 0]))
 
 
 def test_model_py_can_be_copied_out_alone():

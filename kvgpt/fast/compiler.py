@@ -5,19 +5,18 @@ code lasts as long as the process, and serves every model of the same shape.
 """
 
 import copy
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from kvgpt.fast.calls import HARMLESS, attention_call, merged, stream_call
 from kvgpt.fast.gpu.fused import causal_attention, masked_attention
 from kvgpt.fast.masks import without_repeats
-from kvgpt.fast.packed import attention_arguments, tensors_in
-from kvgpt.model import GPT, LayerCache, Rotary
+from kvgpt.fast.packed import Packed, tensors_in
+from kvgpt.model import GPT, LayerCache, Rotary, read_stream
 
 Rewrite = Callable[[fx.Node], None]  # given each call of scaled_dot_product_attention
 # A decode step is many tiny kernels, so their number decides its time.
@@ -37,7 +36,7 @@ class Backend:
         from torch._inductor.compile_fx import compile_fx
 
         for node in list(module.graph.nodes):
-            if self.rewrite and node.target is F.scaled_dot_product_attention:
+            if self.rewrite and attention_call(node.target, node.args, node.kwargs):
                 self.rewrite(node)
         module.recompile()
         decoding = self.rewrite is use_decode_kernel and torch.cuda.is_available()
@@ -79,13 +78,14 @@ def _mark_varying(x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache) -> No
         vary(rows, 0)
     for buffer in cache.buffers:
         vary(buffer, [0, 2])
-    for table in vars(cache).values():
+    for table in vars(getattr(cache, "inner", cache)).values():
         if isinstance(table, Tensor):
             vary(table, [0, 1])
 
 
 def compile_blocks(model: GPT, rewrite: Rewrite | None) -> GPT:
     """A second handle on the same weights, whose blocks are compiled. `model` stays plain."""
+    torch.compiler.allow_in_graph(read_stream)  # as one node, which `_as_stored` can find
     run = compile_function(_run_block, rewrite)
     twin = copy.copy(model)
     twin._modules = dict(model._modules)
@@ -99,39 +99,46 @@ def _swap(node: fx.Node, target: Callable[..., Tensor], *args: Any) -> None:
 
 def use_causal_kernel(node: fx.Node) -> None:
     """For training, where the caller has seen that every mask is the plain causal one."""
-    if found := attention_arguments(node.args, node.kwargs):
+    if found := attention_call(node.target, node.args, node.kwargs):
         q, k, v, _, scale = found
         _swap(node, causal_attention, q, k, v, scale)
 
 
 def use_masked_kernel(node: fx.Node) -> None:
     """For training with any other mask."""
-    if found := attention_arguments(node.args, node.kwargs):
+    if found := attention_call(node.target, node.args, node.kwargs):
         _swap(node, masked_attention, *found)
 
 
 def use_decode_kernel(node: fx.Node) -> None:
-    """Hand the Triton kernel the cache as it is stored. The dense copy is then dropped."""
-    if found := attention_arguments(node.args, node.kwargs):
+    """Hand the Triton kernel the cache as it is stored. Inductor then drops the copy."""
+    if found := attention_call(node.target, node.args, node.kwargs):
         q, k, v, mask, scale = found
         unstacked = q.args[0] if q.target == "reshape" else q
         _swap(node, _decode_attention, q, unstacked, mask, *_as_stored(k), *_as_stored(v), scale)
-        for other in reversed(node.graph.nodes):
-            if other.target in (operator.mul, F.embedding) and not other.users:
-                node.graph.erase_node(other)
 
 
-def _as_stored(x: Any) -> tuple[Any, Any, Any]:
-    """(data, scales, table), where x is data[table] * scales[table]."""
-    if x.target is operator.mul and all(isinstance(arg, fx.Node) for arg in x.args):
-        whole, scale = (arg.meta.get("example_value") for arg in x.args)
-        if getattr(whole, "dtype", None) == torch.int8 and scale.shape[-1] == 1:
-            (data, _, table), (scales, _, scale_table) = map(_as_stored, x.args)
-            if table is scale_table:
-                return data, scales, table
-    if x.target is F.embedding and len(x.args) == 2 and not x.kwargs:
-        return x.args[1], None, x.args[0]
-    return x, None, None
+def _example(node: Any) -> Any:
+    """The stand-in tensor that tracing gave a node."""
+    return node and node.meta["example_value"]
+
+
+def _as_stored(node: Any) -> Packed:
+    """The nodes that a stream is read from."""
+    if node.op == "call_method" and _changes_no_number(node):
+        inner = _as_stored(node.args[0])
+        return inner if inner.data is not node.args[0] else Packed(node)
+    if found := stream_call(node.target, node.args, node.kwargs):
+        data, scales, table = found
+        nodes = merged(_as_stored(data), scales and _as_stored(scales), table)
+        if nodes and Packed(*map(_example, nodes)).fits_the_kernels():
+            return nodes
+    return Packed(node)
+
+
+def _changes_no_number(node: Any) -> bool:
+    before, after = (x.meta["example_value"] for x in (node.args[0], node))
+    return getattr(Tensor, node.target, None) in HARMLESS and before.dtype == after.dtype
 
 
 def _decode_attention(q: Tensor, unstacked: Tensor, mask: Tensor, *rest: Any) -> Tensor:

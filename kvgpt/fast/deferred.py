@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
 
 
 class Deferred(Tensor):
@@ -16,7 +15,7 @@ class Deferred(Tensor):
 
     compute: Callable[[], Tensor]
     dense: Tensor | None
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__  # which is off
 
     @classmethod
     def of(
@@ -32,8 +31,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Deferred, real, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return func(*all_real(args), **all_real(kwargs or {}))
 
 
 def real(x: Tensor) -> Tensor:
@@ -42,3 +40,16 @@ def real(x: Tensor) -> Tensor:
     if x.dense is None:
         x.dense = x.compute()
     return x.dense
+
+
+def all_real(value: Any) -> Any:
+    """An operation's arguments, with the real tensor in place of each deferred one."""
+    if isinstance(value, dict):
+        return {key: all_real(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [all_real(item) for item in value]
+    return real(value)
+
+
+# Without this private part of PyTorch, nothing is deferred, and everything is computed at once.
+CAN_DEFER = hasattr(Tensor, "_make_wrapper_subclass")

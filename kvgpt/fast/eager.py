@@ -10,15 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kvgpt.device import is_native
+from kvgpt.common.device import is_native
+from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.fast.packed import (
     Packed,
     as_stored,
-    attention_arguments,
     in_parts,
     plain_attention,
-    put_off,
     tensors_in,
 )
 from kvgpt.model import GPT
@@ -27,7 +26,7 @@ SDPA = F.scaled_dot_product_attention
 PRODUCTS = {F.linear, SDPA, torch.einsum, torch.matmul, Tensor.matmul}
 MANY_ROWS = 32
 ONEDNN = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and (
-    torch.backends.mkldnn.is_available()
+    torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 
 
@@ -58,7 +57,7 @@ class _Steer(TorchFunctionMode):
         # One row times a matrix is the case that PyTorch already does well.
         if func not in PRODUCTS or (func is F.linear and args[0].numel() == args[0].shape[-1]):
             return func(*args, **kwargs)
-        if func is SDPA and (found := attention_arguments(args, kwargs)) and found[0].ndim == 4:
+        if found := attention_call(func, args, kwargs):
             q, k, v, mask, scale = found
             attend = partial(self.attend_part, scale=scale)
             return in_parts(attend, q, as_stored(k), as_stored(v), mask)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvgpt.device import scratch_budget
+from kvgpt.common.device import scratch_budget
 from kvgpt.fast.deferred import Deferred, real
 
 
@@ -36,6 +36,14 @@ class Packed(NamedTuple):
         scaled = 0 if self.scales is None else self.scales.itemsize
         return math.prod(self.shape) * (gathered + scaled)
 
+    def fits_the_kernels(self) -> bool:
+        if len(self.shape) != 4:
+            return False
+        one_for_each_vector = (*self.data.shape[:-1], 1)
+        if self.scales is None:
+            return True
+        return self.data.dtype == torch.int8 and self.scales.shape == one_for_each_vector
+
     def part(self, index: tuple[slice, slice]) -> "Packed":
         """Some rows, and some heads of them."""
         if self.table is not None:
@@ -58,6 +66,12 @@ class Unexpanded(Deferred):
 
     packed: Packed
 
+    @classmethod
+    def standing_for(cls, packed: Packed) -> "Unexpanded":
+        self = cls.of(packed.expanded, packed.shape, packed.dtype, packed.data.device)
+        self.packed = packed
+        return self
+
 
 def as_stored(x: Tensor | Packed) -> Packed:
     if isinstance(x, Packed):
@@ -65,34 +79,6 @@ def as_stored(x: Tensor | Packed) -> Packed:
     if isinstance(x, Unexpanded) and x.dense is None:  # once expanded, it may have been changed
         return x.packed
     return Packed(real(x))
-
-
-def unpacks(x: Any, scale: Any) -> bool:
-    """Whether x * scale is the product with which an 8-bit cache is read."""
-    tensors = isinstance(x, Tensor) and isinstance(scale, Tensor)
-    return tensors and x.dtype == torch.int8 and x.ndim == 4 and scale.shape == (*x.shape[:3], 1)
-
-
-def put_off(func: Any, args: Any, kwargs: Any, only_large: bool) -> Unexpanded | None:
-    """If this call makes a dense copy of a cache, a stand-in for the copy."""
-    if func is F.embedding and args[0].ndim == 3 and kwargs.get("max_norm") is None:
-        packed = Packed(args[1], None, args[0])
-    elif func is Tensor.mul and len(args) == 2 and unpacks(*args):
-        data, scales = map(as_stored, args)
-        if data.table is not scales.table or data.scales is not None or scales.scales is not None:
-            return None
-        packed = Packed(data.data, scales.data, data.table)
-    else:
-        return None
-    device = packed.data.device
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(packed)):
-        return None
-    # Size is judged by the count of vectors, so that 8-bit data and its scales get one answer.
-    if only_large and math.prod(packed.shape[:-1]) * 1024 <= scratch_budget(device):
-        return None
-    stand_in = Unexpanded.of(packed.expanded, packed.shape, packed.dtype, device)
-    stand_in.packed = packed
-    return stand_in
 
 
 def in_parts(
@@ -134,14 +120,6 @@ def plain_attention(
     return F.scaled_dot_product_attention(
         q, keys.to(q.dtype), values.to(q.dtype), mask, scale=scale
     )
-
-
-def attention_arguments(args: Any, kwargs: Any) -> tuple[Any, Any, Any, Any, Any] | None:
-    """(q, k, v, mask, scale) of a call to PyTorch's attention that has a mask, and no more."""
-    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-    given = dict(zip(names, args, strict=False)) | kwargs
-    q, k, v, mask, scale = (given.pop(name, None) for name in (*names[:4], "scale"))
-    return None if mask is None or any(given.values()) else (q, k, v, mask, scale)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

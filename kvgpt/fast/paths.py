@@ -12,22 +12,23 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 
-from kvgpt.console import note
-from kvgpt.device import clock
-from kvgpt.errors import root_cause
+from kvgpt.common.console import note
+from kvgpt.common.device import clock
+from kvgpt.common.errors import root_cause
+from kvgpt.common.files import cache_dir
 from kvgpt.fast import cpu, gpu
 from kvgpt.fast.eager import MANY_ROWS
 from kvgpt.fast.packed import plain_attention
-from kvgpt.files import cache_dir
 from kvgpt.model import GPT
-from kvgpt.weights import weight_bytes
+from kvgpt.storage.weights import weight_bytes
 
+T = TypeVar("T")
 PLAIN, CPU_GRAPH = "plain", "cpu-graph"
 CUDA_GRAPH, CUDA_TRITON = "cuda-graph", "cuda-graph+triton"
 CUDA_COMPILED = "cuda-graph+compiled+triton"
@@ -89,14 +90,21 @@ def _cuda_paths(force: bool | None, blocks_run: int) -> list[str]:
     return [CUDA_TRITON, CUDA_GRAPH, PLAIN]
 
 
+def largest_gap(found: Tensor, expected: Tensor) -> Tensor:
+    """As a share of the largest number."""
+    return (found - expected).abs_().max() / expected.abs().max().float().clamp(min=1e-30)
+
+
 class Paths:
     """Those that are still trusted, best first."""
 
-    def __init__(self, model: GPT, paths: list[str], int8: bool = False) -> None:
+    def __init__(
+        self, model: GPT, paths: list[str], int8: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
         self.paths, self.warmup_seconds = list(paths), 0.0
         self.device = model.embed.weight.device
-        # As a share of the largest logit. Rounding alone moves 16-bit ones by a few percent.
-        exact = model.embed.weight.dtype == torch.float32
+        # Rounding alone moves 16-bit results by a few percent.
+        exact = (dtype or model.embed.weight.dtype) == torch.float32
         self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
         self.attention: Callable[..., Tensor] | None = None  # for prompts, once it has agreed
         self.reason = ""  # why the last path was given up
@@ -127,15 +135,18 @@ class Paths:
         return (self.attention or plain_attention)(q, *args, **kwargs)
 
     @contextmanager
-    def trial(self, plain: Callable[[], Tensor]) -> Iterator[Callable[[Tensor], None]]:
+    def trial(
+        self,
+        plain: Callable[[], T],
+        distance: Callable[[T, T], Tensor] = largest_gap,  # type: ignore[assignment]
+    ) -> Iterator[Callable[[T], None]]:
         """Warm-up: if what is inside fails, or disagrees with `plain`, this path is given up."""
         start = clock(self.device)
         expected = plain()  # an error here is the model's own
         self.tried = True
 
-        def compare(found: Tensor) -> None:
-            largest = expected.abs().max().float().clamp(min=1e-30)
-            error = (found - expected).abs_().max() / largest
+        def compare(found: T) -> None:
+            error = distance(found, expected)
             if not error <= self.tolerance:
                 raise ArithmeticError(f"its results differ from the plain path's by {error:.2%}")
 

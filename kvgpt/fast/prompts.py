@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.fast.calls import attention_call
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.gpu.fused import has_fused_kernels
 from kvgpt.fast.gpu.steer import steering
-from kvgpt.fast.packed import attention_arguments, tensors_in
+from kvgpt.fast.packed import tensors_in
 from kvgpt.fast.paths import CPU_GRAPH, FUSED, PLAIN, Paths
 from kvgpt.fast.sharing import storage
 from kvgpt.model import GPT
@@ -38,9 +38,7 @@ class _PairCounter(TorchFunctionMode):
             if per_pair and storage(x) not in self.counted:
                 self.counted[storage(x)] = x
                 self.bytes += x.untyped_storage().nbytes()
-        if func is F.scaled_dot_product_attention and (
-            found := attention_arguments(args, kwargs or {})
-        ):
+        if found := attention_call(func, args, kwargs or {}):
             q, _, _, mask, _ = found
             self.bytes += 2 * mask.numel() * q.itemsize  # made into numbers, and then padded
             if not q.is_cpu and not has_fused_kernels(q):

@@ -7,7 +7,8 @@ from functools import partial
 
 from torch import Tensor
 
-from kvgpt.device import clock
+from kvgpt.common.device import clock
+from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.eager import MANY_ROWS, good_kernels
 from kvgpt.fast.gpu import race
 from kvgpt.fast.gpu.graphs import Graphs, seconds_for
@@ -21,8 +22,8 @@ from kvgpt.fast.paths import (
     Paths,
     load_cpu_kernels,
 )
-from kvgpt.fast.sharing import SharedResultChangedError
-from kvgpt.model import GPT
+from kvgpt.fast.sharing import SharedResultChangedError, storage
+from kvgpt.model import GPT, KVCache
 
 READ_IN_PLACE = (CPU_GRAPH, CUDA_TRITON, CUDA_COMPILED)  # these never copy a paged or 8-bit cache
 
@@ -56,7 +57,7 @@ class Stepper(Paths):
     """Calls `forward(model, length, *inputs)`, which must be harmless to repeat.
 
     `length` is how much of the cache the step may read; beyond `limit` it makes no difference.
-    A result is valid until the next call.
+    `memory` is the whole cache. A result is valid until the next call.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Stepper(Paths):
         forward: Callable[..., Tensor],
         paths: list[str],
         limit: int,
+        memory: KVCache,
         int8: bool,
         paged: bool = False,
     ) -> None:
@@ -80,6 +82,14 @@ class Stepper(Paths):
         if paths[0] == CUDA_TRITON:  # a tie goes to the first, and this one starts sooner
             self.rivals.reverse()
         self.winners: dict[object, str] = {}
+        layers = len(model.attentions())
+        self.coverages = {path: Coverage(layers) for path in (*paths, PLAIN)}
+        buffers = (buffer for layer in memory.layers for buffer in layer.buffers)
+        self.cache_storages = set(map(storage, buffers))
+
+    @property
+    def coverage(self) -> Coverage:
+        return self.coverages[self.ran]
 
     def __call__(self, length: int, *inputs: Tensor) -> Tensor:
         if self.rivals and set(self.rivals) <= set(self.paths):
@@ -127,13 +137,20 @@ class Stepper(Paths):
         return None
 
     def record(self, length: int, inputs: list[Tensor]) -> Callable[[], Tensor]:
-        model, forward = self.model, self.forward
+        model, coverage = self.model, self.coverages[self.path]
+
+        def forward(model: GPT, length: int, *inputs: Tensor) -> Tensor:
+            with counting(coverage, self.cache_storages):
+                return self.forward(model, length, *inputs)
+
         if self.path == CPU_GRAPH:
             load_cpu_kernels()
             from kvgpt.fast.tape import narrow_copies, record
 
             self.narrow = self.narrow or narrow_copies(model)
-            return record(lambda: forward(model, length, *inputs), self.narrow)
+            replay = record(lambda: forward(model, length, *inputs), self.narrow)
+            coverage.pytorch_operations = getattr(replay, "pytorch_calls", None)
+            return replay
         graphs = self.graphs.setdefault(self.path, Graphs())
         if self.path == CUDA_COMPILED:
             from kvgpt.fast.compiler import compile_blocks, use_decode_kernel

@@ -19,17 +19,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvgpt.device import free_memory
-from kvgpt.errors import PeekError
+from kvgpt.common.allocation import in_one_block
+from kvgpt.common.device import free_memory
+from kvgpt.common.errors import PeekError
+from kvgpt.fast.calls import attention_call, put_off
+from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
 from kvgpt.fast.cpu.launch import Instruction, encode, floats, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
+from kvgpt.fast.deferred import all_real
 from kvgpt.fast.masks import additive
-from kvgpt.fast.packed import Packed, tensors_in, unpacks
-from kvgpt.fast.sharing import SharedResultChangedError, SharedResults, storage
-from kvgpt.weights import in_one_block
+from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in
+from kvgpt.fast.sharing import SharedResultChangedError, SharedResults
 
 aten = torch.ops.aten
 POINTWISE = {
@@ -42,13 +45,23 @@ THREADED_FROM = 200_000  # multiplications
 SHARED_FROM = 16_000  # numbers, for the operations that go row by row
 
 
-class _NoPeeking(TorchFunctionMode):
-    """These read a tensor without passing the recorder."""
+class _Watcher(TorchFunctionMode):
+    """Sees calls before PyTorch takes them apart into the operations that the recorder gets."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+        kwargs = kwargs or {}
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these pass no recorder
             raise PeekError
-        return func(*args, **kwargs or {})
+        # A dense copy of a paged or 8-bit cache is put off. If only attention reads it, it is
+        # never made.
+        if (stand_in := put_off(func, args, kwargs, only_large=False)) is not None:
+            self.recorder.remember_state(stand_in)
+            return stand_in
+        return func(*args, **kwargs)
 
 
 class Recorder(TorchDispatchMode):
@@ -58,7 +71,7 @@ class Recorder(TorchDispatchMode):
         self.narrow = narrow
         self.shared = SharedResults(share)
         self.scratch: dict[int, Tensor] = {}
-        self.promised: dict[int, tuple[Tensor, Packed, Any, Callable[[], Any]]] = {}
+        self.read_at: dict[int, tuple[Tensor, Any]] = {}  # each stand-in, and its cache's state
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,6 +79,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (call := attention_call(func, args, kwargs)) and (
+            y := self.attention(*call)
+        ) is not None:
+            return y
+        args, kwargs = self.made_real(args), self.made_real(kwargs)
         if func not in self.WHOLE and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -78,23 +96,12 @@ class Recorder(TorchDispatchMode):
         return self.once(func, args, kwargs)
 
     def once(self, func: Any, args: Any, kwargs: Any) -> Any:
-        def record() -> Any:
-            out = self.promise(func, args)
-            return self.compute(func, args, kwargs) if out is None else out
-
-        if (
-            torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-            and func not in self.WHOLE
-        ):
-            return record()
-        return self.shared.once(func, args, kwargs, record)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        if is_random and func not in self.WHOLE:
+            return self.compute(func, args, kwargs)
+        return self.shared.once(func, args, kwargs, lambda: self.compute(func, args, kwargs))
 
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is aten.scaled_dot_product_attention.default:
-            out = self.attention(*args, **kwargs)
-            if out is not None:
-                return out
-        self.build([args, kwargs])
         if func is aten.linear.default and (out := self.linear(*args)) is not None:
             return out
         out = func(*args, **kwargs)
@@ -105,7 +112,6 @@ class Recorder(TorchDispatchMode):
         return out
 
     def mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self.build([args, kwargs])
         out = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotImplementedError(f"{func} changes a tensor's shape in place")
@@ -127,53 +133,26 @@ class Recorder(TorchDispatchMode):
                 self.steps.append(partial(func, *args, **kwargs))
         return out
 
-    # A paged or 8-bit cache hands attention dense keys and values. Building them would copy the
-    # whole cache at every step, so it is put off: if attention is their only reader, it never is.
+    def remember_state(self, stand_in: Tensor) -> None:
+        self.read_at.setdefault(id(stand_in), (stand_in, self.shared.identify(as_stored(stand_in))))
 
-    def promise(self, func: Any, args: Any) -> Tensor | None:
-        if func is aten.embedding.default and args[1].ndim == 3 and args[1].dtype == torch.int64:
-            pool, table = args[:2]
-            packed, shape, dtype = (
-                Packed(pool, None, table),
-                (*table.shape, pool.shape[1]),
-                pool.dtype,
-            )
-        elif func is aten.mul.Tensor and unpacks(*args):
-            x, scale = args
-            data, scales = self.packed(x), self.packed(scale)
-            if data.table is not scales.table or data.scales is not None:
-                return None
-            packed, shape, dtype = Packed(data.data, scales.data, data.table), x.shape, scale.dtype
-        else:
-            return None
-        out = torch.empty(shape, dtype=dtype)  # never touched, so it takes no memory
+    def stored(self, x: Tensor) -> Packed:
+        """A stream as the cache has it, which must be as it was when model.py read it."""
+        packed = as_stored(x)
+        unexpanded = isinstance(x, Unexpanded) and x.dense is None
+        if unexpanded and self.read_at[id(x)][1] != self.shared.identify(packed):
+            raise NotImplementedError("the cache is written between a read and its use")
+        return packed
 
-        def fulfil() -> None:
-            self.build(args)
-            self.steps.append(step := partial(_into, [out], func, args, {}))
-            step()
-
-        self.promised[storage(out)] = out, packed, self.shared.identify(packed), fulfil
-        return out
-
-    def packed(self, x: Tensor) -> Packed:
-        if promise := self.promised.get(storage(x)):
-            out, packed, identity, _ = promise
-            if (
-                self.shared.identify(x) == self.shared.identify(out)
-                and self.shared.identify(packed) == identity
-            ):
-                return packed
-            self.build(x)
-        return Packed(x)
-
-    def build(self, value: Any) -> None:
-        for x in tensors_in(value):
-            if promise := self.promised.pop(storage(x), None):
-                _, packed, identity, fulfil = promise
-                if self.shared.identify(packed) != identity:
-                    raise NotImplementedError("the cache is written between a read and its use")
-                fulfil()
+    def made_real(self, value: Any) -> Any:
+        """Something other than our kernel reads these, so their copies are recorded after all."""
+        stand_ins = [x for x in tensors_in(value) if isinstance(x, Unexpanded)]
+        if not stand_ins:
+            return value
+        for x in stand_ins:
+            self.stored(x)
+        with self:
+            return all_real(value)
 
     # From PyTorch's operations to instructions.
 
@@ -267,25 +246,20 @@ class Recorder(TorchDispatchMode):
         return self.in_bounds(table, len(data))[..., None]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any,
-        scale: float | None = None, enable_gqa: bool = False,
-    ) -> Tensor | None:  # fmt: skip
-        if (
-            mask is None
-            or any(rest)
-            or not (simple(q, k, v) and mask.is_cpu)
-            or not q.ndim == k.ndim == 4
-        ):
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
+    ) -> Tensor | None:
+        if not (simple(q, k, v) and mask.is_cpu):
             return None
         (B, KV, G, D), S = q.shape, k.shape[2]
         DV = v.shape[-1]
         if D % 8 or DV % 8 or (k.shape, v.shape) != ((B, KV, S, D), (B, KV, S, DV)):
             return None
         mask = mask.expand(*mask.shape[:-1], S)
-        self.build([q, mask])
-        keys, values = self.packed(k), self.packed(v)
+        q, mask = self.made_real([q, mask])
+        keys, values = self.stored(k), self.stored(v)
         if keys.data.stride(-1) != 1 or values.data.stride(-1) != 1:
             return None
+        count_kernel_call(keys.data, values.data)
         fours = -(-G // 4)
         bias = self.once(_interleaved_bias, (mask,), {}).expand(B, KV, fours, -1)
         start, threads = len(self.steps), thread_count()
@@ -359,14 +333,13 @@ def record(
     """Run `step` once, and return a function that repeats it on its inputs' current values."""
     recorder = Recorder(share, narrow or {})
     try:
-        with recorder, _NoPeeking():
+        with recorder, _Watcher(recorder):
             out = step()
     except SharedResultChangedError:
         return record(step, narrow, share=False)
     except Exception:
         torch.compiler.reset()  # it remembers code that it met under the recorder as untraceable
         raise
-    recorder.build(out)
     calls: list[Any] = []
     for native, group in groupby(recorder.steps, lambda step: isinstance(step, Instruction)):
         steps: list[Any] = list(group)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from kvgpt.anatomy import measure
-from kvgpt.console import note, table
-from kvgpt.device import (
+from kvgpt.cache.describe import measure
+from kvgpt.cache.layout import head_kind, kv_head_choices
+from kvgpt.common.console import note, table
+from kvgpt.common.device import (
     choose_device,
     choose_dtype,
     clock,
@@ -21,16 +22,15 @@ from kvgpt.device import (
     require_memory,
     reset_peak_memory,
 )
-from kvgpt.errors import UserError
+from kvgpt.common.errors import UserError
+from kvgpt.common.plots import figure, log_axis
+from kvgpt.common.units import format_bytes
 from kvgpt.generate import generate
-from kvgpt.kinds import head_kind, kv_head_choices
 from kvgpt.load import load_config
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import BenchOptions, build
-from kvgpt.plots import figure, log_axis
-from kvgpt.tokenizer import Tokenizer
-from kvgpt.units import format_bytes
-from kvgpt.weights import random_model, weight_bytes
+from kvgpt.storage.weights import random_model, weight_bytes
+from kvgpt.tokens.tokenizer import Tokenizer
 
 SMALL = {"vocab_size": 8192, "n_layer": 6, "n_embd": 512, "n_head": 8, "mlp_dim": 1536}
 SHAPES = {

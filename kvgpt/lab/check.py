@@ -9,7 +9,7 @@ import re
 import tempfile
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -17,21 +17,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgpt import checkpoint
-from kvgpt.anatomy import bytes_per_token
-from kvgpt.console import quiet
-from kvgpt.device import choose_device
-from kvgpt.errors import UserError
+from kvgpt.cache.describe import measure
+from kvgpt.cache.paged import Pool
+from kvgpt.common.console import quiet
+from kvgpt.common.device import choose_device
+from kvgpt.common.errors import UserError
+from kvgpt.common.tidy import leaving_no_trace
+from kvgpt.fast.coverage import Coverage, in_words
 from kvgpt.fast.paths import PLAIN, choose_paths
 from kvgpt.fast.stepper import Stepper
-from kvgpt.loss import Loss
 from kvgpt.model import GPT, VARIANTS, GPTConfig, KVCache, LayerCache
-from kvgpt.optim import Optimizer
 from kvgpt.options import CheckOptions, TrainOptions, build
-from kvgpt.serving.pool import Pool
-from kvgpt.tidy import leaving_no_trace
-from kvgpt.tokenizer import Tokenizer
-from kvgpt.weights import random_model, skeleton
+from kvgpt.storage import checkpoint
+from kvgpt.storage.weights import random_model, skeleton
+from kvgpt.tokens.tokenizer import Tokenizer
+from kvgpt.train import batch_loss
+from kvgpt.training.loss import Loss
+from kvgpt.training.optim import Optimizer
 
 # Head counts and group size all differ, as equal ones would hide a mix-up.
 SHAPE = {"n_layer": 2, "n_embd": 48, "n_head": 6, "n_kv_head": 2, "head_dim": 16, "context": 64}
@@ -77,6 +79,16 @@ def causality(model: GPT, tokens: Tensor) -> None:
         same(model(other)[:, :cut], model(tokens)[:, :cut], what, 1e-5)
 
 
+@torch.no_grad()
+def spelled_out(model: GPT, tokens: Tensor) -> None:
+    """An edit to `attend_by_steps` is not running: set FUSED_ATTENTION to False in model.py."""
+    found = []
+    with model.norm.register_forward_hook(lambda _, __, features: found.append(features)):
+        model.attention_weights(tokens)
+        model.features(tokens)
+    same(found[0], found[1], "the results of attention by steps and of the fused call")
+
+
 def window_kept(model: GPT, tokens: Tensor) -> None:
     """The cache keeps only the last `self.window` tokens: to look further back, set that to 0."""
     pos = torch.arange(LENGTH, device=tokens.device)[None]
@@ -94,21 +106,25 @@ def declared_bytes(model: GPT, tokens: Tensor) -> None:
     )
     written = []
 
-    @dataclass(frozen=True)
     class Spy(LayerCache):
+        def __init__(self, inner: LayerCache) -> None:
+            super().__init__(inner.buffers)
+            self.inner = inner
+
         def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
             shapes = [[(x.shape[1], x.shape[3]) for x in xs] for xs in (new, self.buffers)]
             require(shapes[0] == shapes[1], f"it stores {shapes[0]} and declares {shapes[1]}")
             written.append(sum(x[0, :, 0].nbytes for x in new))
-            return super().update(pos, *new)
+            return self.inner.update(pos, *new)
 
     def state() -> set[str]:
         items = (item for m in model.modules() for item in (vars(m) | m._buffers).items())
         return {name for name, x in items if isinstance(x, Tensor) and ROWS in x.shape[:1]}
 
     cache, before = model.new_cache(ROWS, LENGTH), state()
-    in_chunks(model, tokens, KVCache([Spy(x.buffers, x.ring) for x in cache.layers]), [LENGTH])
-    allocated = bytes_per_token(cache)
+    with torch.no_grad():
+        model(tokens, 0, KVCache([Spy(layer) for layer in cache.layers]))
+    allocated = measure(model, 1, 1)
     require(sum(written) == allocated, f"it stores {sum(written)} bytes a token of {allocated}")
     require(state() == before, f"it keeps {state() - before} outside the cache")
 
@@ -165,7 +181,7 @@ def fixed_buffers(model: GPT, tokens: Tensor) -> None:
 def gradients(model: GPT, tokens: Tensor) -> None:
     """A parameter is unused, or is cut off by detach, rounding or no_grad."""
     model = copy.deepcopy(model)
-    Loss(model, torch.float32)(tokens).backward()
+    Loss(model, torch.float32, batch_loss)(tokens).backward()
     for name, weight in model.named_parameters():
         grad = weight.grad
         require(grad is not None and grad.any(), f"no gradient reaches {name}")
@@ -181,8 +197,10 @@ def memorises(model: GPT, tokens: Tensor) -> None:
     text[:, 0] = torch.arange(ROWS) + 4
     optimizer = Optimizer(model, TrainOptions(muon_lr=0.03, adam_lr=0.03), torch.float32)
     for _ in range(200):
-        (loss := Loss(model, torch.float32)(text)).backward()
-        optimizer.step(1.0)
+        (loss := Loss(model, torch.float32, batch_loss)(text)).backward()
+        torch.nn.utils.clip_grad_norm_(optimizer.weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
         if loss < 0.1:
             return
     raise BrokenError(f"after 200 steps on one tiny batch, the loss is still {loss:.2f}")
@@ -198,26 +216,31 @@ def round_trip(model: GPT, tokens: Tensor) -> None:
 
 
 @torch.inference_mode()
-def fast_paths(model: GPT, tokens: Tensor) -> None:
+def fast_paths(model: GPT, tokens: Tensor) -> dict[str, Any] | None:
     """The variant uses something that this path gets wrong. --no-compile runs it plainly."""
     with quiet():
         fastest = choose_paths(model, True, 0)[0]
         usual = choose_paths(model, None, 0, paged=True)[0]
     cases = [(usual, int8, paged) for int8 in (False, True) for paged in (False, True)]
     # Compiling for a GPU is slow, so that path is tried with one kind of cache.
-    for path, int8, paged in dict.fromkeys([*cases, (fastest, False, False)]):
-        with leaving_no_trace(model):
-            _decodes_alike(model, tokens, path, int8, paged)
+    with leaving_no_trace(model):
+        covered = [
+            _decodes_alike(model, tokens, *case)
+            for case in dict.fromkeys([*cases, (fastest, False, False)])
+        ]
+    if usual == PLAIN:
+        return None
+    return min(covered, key=lambda x: (x.kernel_layers, x.layers_read_in_place)).as_json()
 
 
-def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: bool) -> None:
+def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: bool) -> Coverage:
     expected = in_chunks(model, tokens, model.new_cache(ROWS, LENGTH, int8=int8), [LENGTH])
     cache, prompt = model.new_cache(ROWS, LENGTH, int8=int8), LENGTH - 5
     if paged:
         tables = torch.arange(ROWS * 3, device=tokens.device).flip(0).view(ROWS, 3)
-        cache = Pool(model, ROWS * 3, LENGTH // 3, int8).view(tables, LENGTH)
+        cache = Pool(model, ROWS * 3, LENGTH // 3, int8).view(LENGTH, tables)
     model(tokens[:, :prompt], 0, cache)
-    step = Stepper(model, lambda m, _, x, pos: m(x, pos, cache), [path, PLAIN], LENGTH, int8)
+    step = Stepper(model, lambda m, _, x, pos: m(x, pos, cache), [path, PLAIN], LENGTH, cache, int8)
     kind = ("an 8-bit " if int8 else "a ") + ("paged" if paged else "contiguous")
     for at in range(prompt, LENGTH):
         with quiet():
@@ -227,10 +250,12 @@ def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: boo
             raise BrokenError(f"{path} cannot run it: {step.reason}", cause)
         what = f"plain logits and {path}'s, with {kind} cache,"
         same(logits[:, 0], expected[:, at], what, 0.1 if int8 else 1e-3)
+    return step.coverage
 
 
-CHECKS: list[Callable[[GPT, Tensor], None]] = [
-    causality, window_kept, declared_bytes, cached_whole, cached_chunks, cached_ragged,
+CHECKS: list[Callable[[GPT, Tensor], Any]] = [
+    causality, spelled_out, window_kept,
+    declared_bytes, cached_whole, cached_chunks, cached_ragged,
     stale_slots, fixed_buffers, gradients, memorises, round_trip, fast_paths,
 ]  # fmt: skip
 
@@ -256,9 +281,9 @@ def check(options: CheckOptions) -> dict[str, Any]:
             cases[f"{name} with a window"] = replace(config, window=WINDOW)
         for label, case in cases.items():
             for test in CHECKS:
-                problem = cause = None
+                problem = cause = kernels = None
                 try:
-                    test(random_model(case, device, torch.float32), tokens.to(device))
+                    kernels = test(random_model(case, device, torch.float32), tokens.to(device))
                 except BrokenError as error:
                     problem, cause = str(error), error.cause or test.__doc__
                 except Exception as error:  # the variant's own bug: say where
@@ -268,7 +293,13 @@ def check(options: CheckOptions) -> dict[str, Any]:
                     problem = f"{type(error).__name__}: {error}"
                     cause = f"{Path(place.filename).name} line {place.lineno}: {place.line}"
                 results.append(
-                    {"variant": label, "check": test.__name__, "problem": problem, "cause": cause}
+                    {
+                        "variant": label,
+                        "check": test.__name__,
+                        "problem": problem,
+                        "cause": cause,
+                        "kernels": kernels,
+                    }
                 )
     if not results:
         raise UserError(next(iter(refused.values())))
@@ -282,6 +313,9 @@ def show(result: dict[str, Any]) -> str:
         failed = [row for row in result["results"] if row["variant"] == variant and row["problem"]]
         passed = f"{len(CHECKS) - len(failed)} of {len(CHECKS)} checks pass"
         lines.append(f"{'FAIL' if failed else 'ok  '}  {variant}: {passed}")
+        for row in result["results"]:
+            if row["variant"] == variant and row["kernels"]:
+                lines.append(f"      kernels: {in_words(row['kernels'])}")
         for row in failed[:1]:  # the later checks rest on the earlier ones
             lines.append(f"      {row['check']}: {row['problem']}")
             lines.append(f"      likely cause: {row['cause']}")

@@ -5,24 +5,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvgpt.anatomy import measure
-from kvgpt.console import table
-from kvgpt.corpus import choose_tokenizer, prepare
-from kvgpt.device import choose_device, choose_dtype, device_name, dtype_name
-from kvgpt.errors import UserError
+from kvgpt.cache.describe import measure
+from kvgpt.cache.layout import kv_head_choices
+from kvgpt.common.console import table
+from kvgpt.common.device import choose_device, choose_dtype, device_name, dtype_name
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import write_json
+from kvgpt.common.plots import figure
+from kvgpt.common.units import counted
+from kvgpt.data.corpus import prepare
+from kvgpt.data.vocabulary import choose_tokenizer
 from kvgpt.evaluate import evaluate
-from kvgpt.files import write_json
-from kvgpt.kinds import kv_head_choices
 from kvgpt.lab.bench import rates, timed_compile
 from kvgpt.lab.notebook import Notebook, difference, spread
 from kvgpt.lab.recall import CHANCE, recall
 from kvgpt.load import load
 from kvgpt.model import GPT, VARIANTS, GPTConfig
 from kvgpt.options import CompareOptions, TrainOptions, parse_settings
-from kvgpt.plan import fresh_config
-from kvgpt.plots import figure
-from kvgpt.units import counted
-from kvgpt.weights import count_parameters, random_model, skeleton
+from kvgpt.storage.weights import count_parameters, random_model, skeleton
+from kvgpt.training.setup import fresh_config
 
 SHORT, LONG, ROWS = 128, 4096, 8  # where the rates are measured
 

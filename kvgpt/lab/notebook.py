@@ -7,14 +7,14 @@ from statistics import mean
 from typing import Any, TypeVar
 
 from kvgpt import ROOT
-from kvgpt.console import note, quiet
-from kvgpt.device import choose_device, device_name
-from kvgpt.documents import stamp
-from kvgpt.errors import UserError
-from kvgpt.files import digest, read_json, require_new, write_json
-from kvgpt.hub import RUNS
+from kvgpt.common.console import note, quiet
+from kvgpt.common.device import choose_device, device_name
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import digest, read_json, require_new, write_json
+from kvgpt.data.documents import stamp
+from kvgpt.data.sources import find_sources, require_effect
 from kvgpt.options import Data, Experiment, Hardware, TrainOptions
-from kvgpt.sources import find_sources, require_effect
+from kvgpt.storage.hub import RUNS
 from kvgpt.train import train
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvgpt.errors import UserError
+from kvgpt.common.errors import UserError
 from kvgpt.model import GPT, GPTConfig
-from kvgpt.optim import Optimizer, schedule
 from kvgpt.options import TrainOptions
+from kvgpt.training.optim import Optimizer, schedule
 
 KEYS, VALUES, ROWS = 8, 8, 8
 CHANCE = 1 / VALUES
@@ -45,7 +45,10 @@ def recall(config: GPTConfig, steps: int, seed: int, int8: bool, device: torch.d
         tokens, answers = (x.to(device) for x in examples(ROWS, length, generator))
         logits = model.logits(model.features(tokens)[:, -KEYS:])[..., :VALUES]
         F.cross_entropy(logits.flatten(0, 1), answers.flatten()).backward()
-        optimizer.step(schedule(step, steps, None, 0.5))
+        torch.nn.utils.clip_grad_norm_(optimizer.weights, 1.0)
+        optimizer.lr_multiplier = schedule(step, steps, None, 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
     tokens, answers = (x.to(device) for x in examples(128, length, torch.manual_seed(2**32 - 1)))
     with torch.no_grad():  # through the cache, as generation would
         logits = model.eval()(tokens, 0, model.new_cache(len(tokens), length, int8=int8))

@@ -6,6 +6,7 @@ from typing import Any
 import numba
 import torch
 
+from kvgpt.common.files import cache_dir, is_writable
 from kvgpt.fast.cpu import fingerprint
 from kvgpt.fast.cpu.attention import attend_part, merge
 from kvgpt.fast.cpu.instructions import (
@@ -24,7 +25,6 @@ from kvgpt.fast.cpu.simd import (
     call,
     word,
 )
-from kvgpt.files import cache_dir, is_writable
 
 # Numba keeps compiled code beside this file, or else in the home folder. Neither may be writable.
 _usual_cache = numba.config.CACHE_DIR

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from kvgpt.errors import root_cause
+from kvgpt.common.errors import root_cause
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvgpt.device import is_native
+from kvgpt.common.device import is_native
 from kvgpt.fast.gpu import multiprocessors
 from kvgpt.fast.masks import additive
 from kvgpt.fast.sharing import SharedResults

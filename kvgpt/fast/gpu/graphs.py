@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from kvgpt.errors import PeekError
+from kvgpt.common.errors import PeekError
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import torch
 
 from kvgpt import __version__
-from kvgpt.files import cache_dir, digest
+from kvgpt.common.files import cache_dir, digest
 from kvgpt.model import GPT
 
 

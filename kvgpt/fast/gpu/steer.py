@@ -6,19 +6,18 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.fast.calls import attention_call, put_off
+from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.deferred import real
 from kvgpt.fast.gpu import causal, fused
 from kvgpt.fast.packed import (
     Packed,
     as_stored,
-    attention_arguments,
     expand_both,
     in_parts,
-    put_off,
     tensors_in,
 )
 from kvgpt.fast.sharing import SharedResults
@@ -31,7 +30,7 @@ Kernel = Literal["masked", "causal", "split", "triton"]
 # What positions, masks and block tables are made with. On whole numbers, these are shared.
 INDEX_ARITHMETIC = {
     "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "lt", "le", "gt",
-    "ge", "eq", "ne", "and", "or",
+    "ge", "eq", "ne", "and", "or", "where",
 }  # fmt: skip
 IN_PLACE_OPERATORS = {
     "__setitem__", "__iadd__", "__isub__", "__imul__", "__imod__", "__ifloordiv__", "__ipow__",
@@ -61,8 +60,8 @@ class Steer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
             return func(*args, **kwargs)
-        if func is F.scaled_dot_product_attention and (found := attention_arguments(args, kwargs)):
-            return self.attend(*found) if _is_grouped(*found[:3]) else func(*args, **kwargs)
+        if found := attention_call(func, args, kwargs):
+            return self.attend(*found)
         if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
             return stand_in
         if self.kernel == "causal" and (mask := causal.follow(func, args, kwargs)) is not None:
@@ -87,6 +86,8 @@ class Steer(TorchFunctionMode):
             from kvgpt.fast.gpu.triton_attention import decode_attention
 
             return decode_attention(q, mask, *keys, *values, scale)
+        if self.kernel == "split":
+            count_kernel_call(keys.data, values.data, copied=keys.copied_bytes > 0)
         if T := self.causal_queries(q, mask):
             self.causal_calls += 1
             return in_parts(partial(_causal, scale=scale, T=T), q, keys, values, None)
@@ -108,10 +109,6 @@ class Steer(TorchFunctionMode):
 
 def _causal(q: Tensor, k: Packed, v: Packed, _: None, scale: float | None, T: int) -> Tensor:
     return fused.causal_attention(q, *expand_both(k, v), scale, T)
-
-
-def _is_grouped(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return q.ndim == k.ndim == v.ndim == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
 
 
 def _gives_index(args: Any, kwargs: Any) -> bool:

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.gpu import multiprocessors
 from kvgpt.fast.masks import without_repeats
 
@@ -161,6 +162,7 @@ def decode_attention(
     v: Tensor, v_scales: Tensor | None, v_table: Tensor | None, scale: float | None = None,
 ) -> Tensor:  # fmt: skip
     """scaled_dot_product_attention, with keys and values each given as (data, scales, table)."""
+    count_kernel_call(k, v)
     (B, KV, G, D), DV = q.shape, v.shape[-1]
     S = (k if k_table is None else k_table).shape[2]
     scale = D**-0.5 if scale is None else scale

@@ -1,0 +1,18 @@
+"""Our side of the decode benchmarks."""
+
+from typing import Any
+
+from kvgpt.decoding.report import Report
+from kvgpt.decoding.session import Session
+from kvgpt.decoding.texts import Texts, Watcher
+from kvgpt.generate import decode_step, write
+
+
+class Generator:
+    """generate.py's loop on one lasting cache, so that a second run needs no warm-up."""
+
+    def __init__(self, model: Any, tokenizer: Any, options: Any, rows: int, length: int) -> None:
+        self.session = Session(model, tokenizer, options, rows, length, decode_step)
+
+    def run(self, prompts: list[list[int]], watch: Watcher | None = None) -> Report:
+        return write(self.session, Texts(self.session, prompts, watch))

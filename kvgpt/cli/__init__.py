@@ -1,0 +1,1 @@
+"""The `kvgpt` command, and each command's terminal side."""

@@ -1,0 +1,140 @@
+"""`kvgpt generate` as a person sees it: streamed text, the meter, and the chat loop."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvgpt.common.console import LiveText, note, printable
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import read_text
+from kvgpt.common.tidy import leaving_no_trace
+from kvgpt.common.units import counted
+from kvgpt.decoding.report import Report
+from kvgpt.decoding.session import Session
+from kvgpt.decoding.texts import Texts, Watcher
+from kvgpt.generate import decode_step, generate, write
+from kvgpt.load import load_source
+from kvgpt.model import GPT
+from kvgpt.options import GenerateOptions, Generating, parse_settings
+from kvgpt.tokens.tokenizer import Tokenizer
+
+CHAT_CONTEXT = 8192
+CHAT_HELP = "Type a message. Ctrl-C stops a reply; /reset starts again; /quit or Ctrl-D ends."
+
+
+def _streaming(live: LiveText) -> Watcher:
+    def watch(report: Report, row: int, text: str) -> None:
+        if row == 0:
+            live.write(text)
+        live.meter(report.meter)
+
+    return watch
+
+
+def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
+    prompts = list(options.prompt)
+    if options.prompt_file:
+        prompts.append(read_text(Path(options.prompt_file), stdin=options.prompt_file == "-"))
+    for flag in ("system", "template"):
+        if getattr(options, flag) and not options.chat:
+            raise UserError(f"--{flag} belongs to a chat: add --chat")
+    model, tokenizer = load_source(options)
+    if options.chat:
+        with leaving_no_trace(model):
+            return _chat(model, tokenizer, options, prompts, echo)
+    prompts = prompts or [""]
+    with LiveText(echo) as live:  # the first row streams; the others follow when all are done
+        stream, shown = _streaming(live), False
+
+        def watch(report: Report, row: int, text: str) -> None:
+            nonlocal shown
+            stream(report, row, text if shown else prompts[0] + text)
+            shown = True
+
+        report = generate(model, tokenizer, prompts, watch, **options.only(Generating))
+    for index, row in enumerate(report.completions):
+        if index and echo:
+            print(f"{'-' * 20}\n{printable(prompts[index // options.num_samples] + row.text)}")
+    note(f"\n{report}")
+    return report.as_json()
+
+
+def _messages() -> Iterator[str]:
+    if sys.stdin.isatty():
+        note(CHAT_HELP)
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing)
+    with suppress(EOFError):
+        while True:
+            asking = sys.stdin.isatty() and sys.stdout.isatty()
+            if (line := input("> " if asking else "").strip()) == "/quit":
+                return
+            if line == "/help":
+                note(CHAT_HELP)
+            elif line:
+                yield line
+
+
+def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> Report | None:
+    """One answer; or, after Ctrl-C, as much of it as there is."""
+    so_far = None
+    interruptions = [KeyboardInterrupt] if stoppable else []
+    with suppress(*interruptions), LiveText(echo) as live:
+        stream = _streaming(live)
+
+        def watch(report: Report, row: int, text: str) -> None:
+            nonlocal so_far
+            stream(so_far := report, row, text)
+
+        return write(session, Texts(session, [prompt], watch, is_reply=True))
+    session.cached = []  # it may have been stopped halfway through a write
+    return so_far
+
+
+def _chat(
+    model: GPT, tokenizer: Tokenizer, options: GenerateOptions, given: list[str], echo: bool
+) -> dict[str, Any]:
+    from kvgpt.decoding.chat import ChatEncoder, fit
+
+    if options.num_samples > 1:
+        raise UserError("a chat has one answer a turn: drop --num-samples")
+    encode = ChatEncoder(tokenizer, parse_settings(options.template))
+    context = min(options.context or CHAT_CONTEXT, model.config.context)
+    options = replace(options, context=context)
+    session = Session(model, tokenizer, options, 1, context, decode_step)
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    messages, turns, report = list(system), [], None
+    typed = not given and sys.stdin.isatty()
+    for line in given or _messages():
+        if line == "/reset":
+            messages = list(system)
+            note("[the conversation is forgotten]")
+            continue
+        messages.append({"role": "user", "content": line})
+        try:
+            prompt, dropped = fit(
+                messages, encode, context - min(options.max_new_tokens, context // 2)
+            )
+        except UserError as error:
+            if not typed:
+                raise
+            note(str(error))
+            continue
+        if dropped:
+            note(f"[the context is full: forgetting the oldest {counted(dropped, 'exchange')}]")
+        if not (answer := _reply(session, prompt, echo, typed)):
+            messages.pop()
+            continue
+        report, reused = answer, len(prompt) - answer.prefill_tokens
+        ending = {"length": " | cut by --max-new-tokens", None: " | stopped"}
+        cut = ending.get(report.completions[0].finish_reason, "")
+        note(f"[{report.meter()} | read {report.prefill_tokens:,}, reused {reused:,}{cut}]")
+        messages.append({"role": "assistant", "content": report.completions[0].text})
+        turns.append(report.as_json())
+    if report is None:
+        return {"completions": [], "turns": []}
+    note(f"\n{report}")
+    return turns[-1] | {"completions": [turn["completions"][0] for turn in turns], "turns": turns}

@@ -1,0 +1,245 @@
+"""The `kvgpt` command. Each command imports what it needs only once its flags are parsed."""
+
+import gc
+import importlib
+import io
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import tyro
+
+from kvgpt import ROOT, __version__
+from kvgpt import options as o
+from kvgpt.common.console import facts, note, printable, silence
+from kvgpt.common.errors import UserError
+from kvgpt.common.files import require_writable
+from kvgpt.storage.hub import MANIFEST, newest_run
+from kvgpt.storage.manifest import read_manifest
+
+T = TypeVar("T")
+Result = dict[str, Any]
+Command = Callable[[list[str], bool], Result]  # (arguments, whether to print for people)
+# Flags that take several values.
+LISTS = ("--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads")
+
+
+def _gather_lists(args: list[str]) -> list[str]:
+    """Read `--data a --data b` as `--data a b`; the parser would keep only b."""
+    groups: list[list[str]] = [[]]
+    current = groups[0]
+    for arg in args:
+        flag, equals, value = arg.partition("=")
+        if flag in LISTS:
+            current = next((group for group in groups[1:] if group[0] == flag), [])
+            if not current:
+                groups.append(current := [flag])
+            current += [value] * bool(equals)
+        else:
+            current = groups[0] if arg.startswith("--") else current
+            current.append(arg)
+    return [arg for group in groups for arg in group]
+
+
+def _command_name(kind: type) -> str:
+    return kind.__name__.removesuffix("Options").lower()
+
+
+def parse(kind: type[T], args: list[str], default: T | None = None) -> T:
+
+    options = tyro.cli(
+        kind,
+        prog=f"kvgpt {_command_name(kind)}",
+        args=_gather_lists(args),
+        description=f"{kind.__doc__}\n\nWith --json, stdout is one JSON object.",
+        default=tyro.MISSING_NONPROP if default is None else default,
+        config=(tyro.conf.DisallowNone,),
+    )
+    given = vars(options)
+    if len(given.get("data", [])) > 1 and not (given.get("model") or given.get("config")):
+        last = Path(given["data"][-1])
+        if last.suffix == ".toml" or any((last / f).exists() for f in (MANIFEST, "config.json")):
+            raise UserError(f"{last} would be read as more --data: put it before --data")
+    if given.get("model", "") is None and kind is not o.BenchOptions:
+        options = replace(options, model=_newest_run())  # type: ignore[type-var]
+    return options
+
+
+def _newest_run() -> str:
+    note(f"using the newest run, {(found := newest_run())}")
+    return str(found)
+
+
+def _train(args: list[str], show: bool) -> Result:
+    given = parse(o.TrainOptions, args)
+    if given.budget and given.steps and not given.resume:
+        raise UserError("--budget and --steps both set the run's length: drop one")
+    if given.init and given.tokenizer != o.TrainOptions.tokenizer and not given.resume:
+        raise UserError("--tokenizer has no effect, as --init brings the model's own. Drop it")
+    saved = Path(given.out or "") / MANIFEST
+    base = o.TrainOptions()
+    if given.config is None and given.resume and given.out and saved.exists():
+        base = o.build(o.TrainOptions, read_manifest(saved.parent).training.get("options", {}))
+        if base.data and not given.data:
+            note(f"the run's own data is {' '.join(base.data)}")
+    elif given.config or not given.init:
+        deciding = {key: x for key in ("init", "data") if (x := getattr(given, key))}
+        base = o.TrainOptions.from_file(given.config or "default", **deciding)
+    options = parse(o.TrainOptions, args, base)
+    from kvgpt.train import train
+
+    return train(options)
+
+
+def _generate(args: list[str], show: bool) -> Result:
+    options = parse(o.GenerateOptions, args)
+    from kvgpt.cli.generate import run_generate
+
+    return run_generate(options, show)
+
+
+def _eval(args: list[str], show: bool) -> Result:
+    options = parse(o.EvalOptions, args)
+    from kvgpt.data.corpus import prepare
+    from kvgpt.data.sources import require_effect
+    from kvgpt.evaluate import evaluate
+    from kvgpt.load import load_source
+
+    if not options.data:
+        raise UserError("name the text to evaluate on with --data")
+    require_effect(options)
+    model, tokenizer = load_source(options)
+    text = prepare(options, tokenizer).whole()
+    score = evaluate(
+        model, tokenizer, text, options.context, None, options.int8_cache, True, options.compile
+    )
+    if not score.loss < float("inf"):
+        raise UserError(f"the loss is {score.loss}: try --dtype float32")
+    if show:
+        shown = {key: x if key == "path" else f"{x:,.6g}" for key, x in asdict(score).items()}
+        print(facts((key.replace("_", " "), x) for key, x in shown.items()))
+    return asdict(score)
+
+
+def _export(args: list[str], show: bool) -> Result:
+    options = parse(o.ExportOptions, args)
+    from kvgpt.load import load, load_config
+    from kvgpt.storage.huggingface import export, export_config
+
+    family = export_config(load_config(options.model))["model_type"]  # refuse before loading
+    export(*load(options.model, "cpu", "float32"), Path(options.out))
+    note(f"wrote {options.out}, a {family} model for transformers")
+    return {"out": options.out, "model_type": family}
+
+
+def _size(args: list[str], show: bool) -> Result:
+    options = parse(o.SizeOptions, args)
+    from kvgpt.cli.size import run_size
+
+    return run_size(options, show)
+
+
+def _batch(args: list[str], show: bool) -> Result:
+    options = parse(o.BatchOptions, args)
+    if not options.requests and Path(options.model or "").is_file():  # no model was named
+        options = replace(options, requests=options.model, model=_newest_run())
+    from kvgpt.cli.batch import run_batch
+
+    return run_batch(options, show)
+
+
+def _reporting(kind: type, module: str) -> Command:
+    """A command whose module has a function with its name, and `show` for its result."""
+
+    def command(args: list[str], show: bool) -> Result:
+        options: object = parse(kind, args)
+        if plot := getattr(options, "plot", None):
+            require_writable(Path(plot))
+        code = importlib.import_module(f"kvgpt.{module}")
+        from kvgpt.common.tidy import leaving_no_trace
+
+        with leaving_no_trace():
+            result: Result = getattr(code, _command_name(kind))(options)
+        if show:
+            print(printable(code.show(result)))
+        if "plot" in result:
+            note(f"\nthe figure is {result['plot']}")
+        return result
+
+    return command
+
+
+COMMANDS: dict[str, tuple[Command, str]] = {
+    "train": (_train, "train a GPT, or fine-tune one"),
+    "generate": (_generate, "generate text or chat, and watch the cache grow"),
+    "eval": (_eval, "measure loss, perplexity and bits per byte"),
+    "export": (_export, "write a folder that transformers loads"),
+    "size": (_size, "size any model's cache, and see how many chats fit"),
+    "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
+    "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant in model.py"),
+    "compare": (_reporting(o.CompareOptions, "lab.compare"), "train variants side by side"),
+    "convert": (
+        _reporting(o.ConvertOptions, "convert.command"),
+        "give a trained model fewer KV heads",
+    ),
+    "paper": (_reporting(o.PaperOptions, "lab.paper"), "rerun the GQA paper's experiment"),
+    "batch": (_batch, "run many requests in fixed memory"),
+    "rush": (
+        _reporting(o.RushOptions, "lab.rush"),
+        "stage a rush of chats for MHA, GQA and MQA",
+    ),
+}
+
+
+def run(args: list[str]) -> int:
+    if args == ["--version"]:
+        print(f"kvgpt {__version__}, with {ROOT / 'model.py'}")
+        return 0
+    if not args or args[0] not in COMMANDS:
+        asked = not args or args[0] in ("-h", "--help")
+        listing = facts((f"  {name}", text) for name, (_, text) in COMMANDS.items())
+        first = "usage: kvgpt COMMAND [--help]" if asked else f"there is no command {args[0]!r}"
+        print(f"{first}\n\n{listing}", file=sys.stdout if asked else sys.stderr)
+        return 0 if asked else 2
+    as_json = "--json" in args
+    try:
+        result = COMMANDS[args[0]][0]([arg for arg in args[1:] if arg != "--json"], not as_json)
+        if as_json and result:
+            print(json.dumps(result))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        note("")  # so that the shell's prompt starts a line
+        return 130
+    except BrokenPipeError:  # as in `kvgpt generate | head`
+        silence(sys.stdout)
+        return 141
+    except (UserError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        text = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        print(f"error: {printable(text)}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(
+            words in str(error) for words in ("out of memory", "can't allocate memory")
+        ):
+            raise
+        print("error: out of memory: use fewer rows or tokens, or a smaller model", file=sys.stderr)
+        return 2
+    return 128 + result["signal"] if result.get("signal") else int(result.get("ok") is False)
+
+
+def script(*command: str) -> NoReturn:
+    """The entry point of `kvgpt`, train.py and generate.py."""
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+    gc.set_threshold(50_000)  # importing torch makes many objects, and next to no garbage
+    code = run([*command, *sys.argv[1:]])
+    # Collecting torch's objects at exit takes a noticeable moment, for nothing. But Triton's
+    # bindings would report theirs as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
+    sys.exit(code)

@@ -1,0 +1,94 @@
+"""`kvgpt size` for people: one model in full, several in a table, and the plot."""
+
+from pathlib import Path
+from typing import Any
+
+from kvgpt.cache.layout import Layout
+from kvgpt.common.console import facts, printable, table
+from kvgpt.common.units import format_bytes
+from kvgpt.options import SizeOptions
+from kvgpt.size.answer import answer, find_layout, number_bytes
+
+
+def both(count: float) -> str:
+    return f"{format_bytes(count)} ({format_bytes(count, binary=True)})"
+
+
+def side_by_side(names: list[str], answers: list[dict[str, Any]], tokens: list[int]) -> str:
+    fits = any(a["sequences"] is not None for a in answers)
+    header = ["", "kind", "KV heads", "bytes per token", "tokens", "per chat"] + ["chats"] * fits
+    rows = [
+        [name, a["kind"], a["kv_heads"], f"{a['bytes_per_token']:,}", f"{n:,}"]
+        + [both(a["bytes_per_sequence"])]
+        + ["no limit" if a["sequences"] is None else f"{a['sequences']:,}"] * fits
+        for name, a, n in zip(names, answers, tokens, strict=True)
+    ]
+    return table(header, rows)
+
+
+def describe(a: dict[str, Any]) -> str:
+    if a["kind"] == "none":
+        return "\n".join(["no KV cache", *a["notes"]])
+    rows = [
+        ("attention", a["kind"]),
+        ("per token", f"{a['formula']} = {a['bytes_per_token']:,} bytes"),
+    ]
+    rows += [("" if i else "from", source) for i, source in enumerate(a["sources"])]
+    rows.append(("per chat", f"{both(a['bytes_per_sequence'])} at {a['tokens']:,} tokens"))
+    each = " on each GPU" if a["tp"] > 1 else ""
+    if each:
+        split = f"{a['bytes_per_token_per_gpu']:,} bytes per token{each}"
+        rows.append((f"{a['tp']} GPUs", f"{split}, {a['bytes_per_token_all_gpus']:,} in all"))
+    if a["weight_bytes"]:
+        rows.append(("weights", "about " * a["weights_estimated"] + both(a["weight_bytes"])))
+    if a["cache_memory_per_gpu"] is not None:
+        longest = "any number of" if a["max_tokens"] is None else f"up to {a['max_tokens']:,}"
+        rows.append(("cache memory", both(a["cache_memory_per_gpu"]) + each))
+        rows.append(("fits", f"{a['sequences']:,} chats of {a['tokens']:,} tokens; "
+                             f"{a['chats']:,} can have {longest} tokens each"))  # fmt: skip
+    reads = f"{a['chats']:,} caches{' and the weights' if a['weight_bytes'] else ''}"
+    least = f", at least {1000 * a['min_step_seconds']:,.1f} ms" if a["min_step_seconds"] else ""
+    rows.append(
+        ("decode step", f"reads {reads}: {format_bytes(a['bytes_per_step_per_gpu'])}{each}{least}")
+    )
+    ratio = a["gpu_operations_per_byte"]
+    busy = f"; the GPU needs {ratio:,.0f} to stay busy" if ratio else ""
+    rows.append(("intensity", f"{a['operations_per_byte']:,.3g} operations per cache byte{busy}"))
+    parts = [facts(rows), "\n".join(a["notes"])]
+    if others := a["alternatives"]:
+        names = ["this model" if o["kv_heads"] == a["kv_heads"] else "if it were" for o in others]
+        parts.insert(1, side_by_side(names, others, [a["tokens"]] * len(others)))
+    return "\n\n".join(filter(None, parts))
+
+
+def plot(path: Path, layouts: dict[str, Layout], tokens: int, stored: tuple[int, int]) -> None:
+    from kvgpt.common.plots import figure
+
+    lengths = [tokens * i // 200 for i in range(201)]
+    with figure(path, 1, "KV cache of one chat") as (axes,):
+        for name, layout in layouts.items():
+            axes.plot(
+                lengths, [layout.sequence_bytes(n, *stored) / 1e9 for n in lengths], label=name
+            )
+        axes.set(xlabel="tokens of context", ylabel="GB")
+        axes.legend()
+
+
+def run_size(options: SizeOptions, echo: bool) -> dict[str, Any]:
+    layouts = {name: find_layout(name or None, options) for name in options.models or [""]}
+    answers: list[dict[str, Any]] = [answer(x, options) | {"model": n} for n, x in layouts.items()]
+    tokens, first, several = [a["tokens"] for a in answers], answers[0], len(answers) > 1
+    if echo and several:
+        notes = [f"{a['model']}: {line}" for a in answers for line in a["notes"]]
+        print(printable("\n".join([side_by_side(list(layouts), answers, tokens), *notes])))
+    elif echo:
+        print(printable(describe(first)))
+    if options.plot:
+        if not several and first["alternatives"]:
+            own = layouts.popitem()[1]
+            for other in first["alternatives"]:
+                heads = other["kv_heads"]
+                name = f"{other['kind']}, {heads} KV"
+                layouts[name] = own if heads == first["kv_heads"] else own.with_kv_heads(heads)
+        plot(Path(options.plot), layouts, max(tokens), number_bytes(options))
+    return {"models": answers} if several else first

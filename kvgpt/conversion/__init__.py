@@ -1,1 +1,0 @@
-"""Turn a trained model into one with fewer KV heads."""

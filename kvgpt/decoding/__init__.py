@@ -1,0 +1,1 @@
+"""What generate.py's loop stands on: prompts, stop strings, chat and the report."""

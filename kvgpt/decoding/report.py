@@ -1,0 +1,131 @@
+"""What generation measured, as a live meter, a closing report and JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvgpt.cache.describe import as_mha, describe, number_bytes
+from kvgpt.common.console import facts, gauge
+from kvgpt.common.device import device_name, dtype_name, peak_memory
+from kvgpt.common.units import counted, format_bytes
+from kvgpt.decoding.completion import Completion
+from kvgpt.decoding.session import Session
+from kvgpt.fast.coverage import path_rows
+from kvgpt.storage.weights import weight_bytes
+
+
+@dataclass
+class Report:
+    session: Session
+    completions: list[Completion]
+    cached: list[list[int]]  # the tokens in each row of the cache
+    paths: dict[str, Any] = field(default_factory=dict)  # what ran, by its JSON keys
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+    warmup_seconds: float = 0.0
+    prompt_tokens_dropped: int = 0
+
+    @property
+    def context_restarts(self) -> int:
+        return sum(row.context_restarts for row in self.completions)
+
+    def __post_init__(self) -> None:
+        self.model, self.has_cache = self.session.model, self.session.options.cache
+        self.layout = describe(self.model)
+        self.number_bytes = number_bytes(self.model, self.session.options.int8_cache)
+
+    @property
+    def path(self) -> str:
+        return str(self.paths["path"])
+
+    @property
+    def prefill_path(self) -> str:
+        return str(self.paths["prefill_path"])
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return self.layout.sequence_bytes(1, *self.number_bytes)
+
+    @property
+    def cache_bytes_allocated(self) -> int:
+        return self.session.cache.nbytes
+
+    @property
+    def cache_bytes_used(self) -> int:
+        if not self.has_cache:
+            return 0
+        used = 0
+        for held, row in zip(self.cached, self.completions, strict=True):
+            # A GPU runs ahead, and may have fed a row a few tokens past its end.
+            length = min(len(held), max(len(row.tokens) - 1, row.prompt_length))
+            used += self.layout.sequence_bytes(length, *self.number_bytes)
+        return used
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return self.prefill_tokens / max(self.prefill_seconds, 1e-9)
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return self.decode_tokens / max(self.decode_seconds, 1e-9)
+
+    def meter(self) -> str:
+        used, allocated = self.cache_bytes_used, self.cache_bytes_allocated
+        sizes = f"{format_bytes(used)} of {format_bytes(allocated)}"
+        cache = f"cache {gauge(used / allocated)} {sizes}" if self.has_cache else "no cache"
+        tokens = sum(len(row.tokens) - row.prompt_length for row in self.completions)
+        rate = f"{self.decode_tokens_per_second:,.0f} tokens/s"
+        return f"{tokens:,} tokens | {cache} | {rate}"
+
+    def as_json(self) -> dict[str, Any]:
+        weight, per_token = self.model.embed.weight, self.cache_bytes_per_token
+        return {
+            "completions": [row.as_json() for row in self.completions],
+            "attention": self.layout.description(),
+            "cache_formula": f"{self.layout.formula(*self.number_bytes)} = {per_token:,} bytes",
+            "cache_bytes_per_token": per_token,
+            "mha_bytes_per_token": as_mha(self.model).sequence_bytes(1, weight.itemsize),
+            "cache_bytes_used": self.cache_bytes_used,
+            "cache_bytes_allocated": self.cache_bytes_allocated,
+            "prefill_tokens": self.prefill_tokens,
+            "prefill_tokens_per_second": self.prefill_tokens_per_second,
+            "decode_tokens": self.decode_tokens,
+            "decode_tokens_per_second": self.decode_tokens_per_second,
+            "warmup_seconds": self.warmup_seconds,
+            **self.paths,
+            "prompt_tokens_dropped": self.prompt_tokens_dropped,
+            "context_restarts": self.context_restarts,
+            "seconds_to_first_token": self.prefill_seconds,
+            "peak_memory_bytes": peak_memory(weight.device),
+            "estimated_memory_bytes": weight_bytes(self.model) + self.session.estimated_bytes,
+            "device": device_name(weight.device),
+            "dtype": dtype_name(weight.dtype),
+        }
+
+    def __str__(self) -> str:
+        r = self.as_json()
+        mha, ratio = r["mha_bytes_per_token"], r["mha_bytes_per_token"] / r["cache_bytes_per_token"]
+        saving = f"{ratio:.1f}x smaller" if ratio > 1 else "no smaller"
+        used, allocated = map(format_bytes, (r["cache_bytes_used"], r["cache_bytes_allocated"]))
+        scope = "whole process" if self.model.embed.weight.is_cpu else "on the device"
+        cache = f"{used} used of {allocated} allocated" if self.has_cache else "switched off"
+        rows = [
+            ("attention", r["attention"]),
+            ("per token", r["cache_formula"]),
+            ("against MHA", f"{saving} than its {mha:,} bytes per token"),
+            ("cache", cache),
+            ("prefill", f"{self.prefill_tokens:,} tokens at {self.prefill_tokens_per_second:,.0f}/s"
+                        f", first token after {1000 * self.prefill_seconds:,.0f} ms"),
+            ("decode", f"{self.decode_tokens:,} tokens at {self.decode_tokens_per_second:,.1f}/s"),
+            *path_rows(r),
+            ("device", f"{r['device']}, {r['dtype']}"),
+            ("peak memory", f"{format_bytes(r['peak_memory_bytes'])} ({scope})"),
+        ]  # fmt: skip
+        if self.prompt_tokens_dropped:
+            dropped = counted(self.prompt_tokens_dropped, "token")
+            rows.append(("prompt", f"too long: read without its first {dropped}"))
+        if self.context_restarts:
+            times = counted(self.context_restarts, "time")
+            rows.append(("context", f"filled {times}; each time its newer half was kept"))
+        return facts(rows)

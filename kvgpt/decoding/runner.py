@@ -1,0 +1,49 @@
+"""One model's prefill and decode on their fastest paths. `generate` and `batch` both use this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgpt.cache.paged import Pool
+from kvgpt.decoding.prefill import Reader
+from kvgpt.decoding.sampling import ids_with_no_text
+from kvgpt.fast.stepper import Stepper
+from kvgpt.model import GPT, KVCache
+from kvgpt.options import Generating, Serving
+from kvgpt.tokens.tokenizer import Tokenizer
+
+DecodeStep = Callable[[GPT, KVCache, Tensor, Tensor], Tensor]
+
+
+class Runner:
+    def __init__(
+        self,
+        model: GPT,
+        tokenizer: Tokenizer,
+        options: Generating | Serving,
+        decode_step: DecodeStep,
+        cache: KVCache | Pool,
+        paths: list[str],
+        longest: int,
+    ) -> None:
+        """`longest` is the length beyond which a longer text changes nothing about a step."""
+
+        def forward(model: GPT, length: int, tokens: Tensor, pos: Tensor, *tables: Any) -> Tensor:
+            return decode_step(model, cache.view(length, *tables), tokens, pos)
+
+        paged = isinstance(cache, Pool)
+        memory = cache.memory if isinstance(cache, Pool) else cache
+        self.stepper = Stepper(model, forward, paths, longest, memory, options.int8_cache, paged)
+        self.reader = Reader(model, self.stepper, options.compile)
+        self.unusable = ids_with_no_text(model, tokenizer)
+
+    def usable(self, logits: Tensor) -> Tensor:
+        """With no chance left for a token that has no text."""
+        return logits if self.unusable is None else logits.masked_fill(self.unusable, -torch.inf)
+
+    def paths_as_json(self) -> dict[str, object]:
+        """What really ran."""
+        paths = {"path": self.stepper.ran, "prefill_path": self.reader.ran}
+        return paths | self.stepper.coverage.as_json()

@@ -1,1 +1,0 @@
-"""Size any model's cache from its config alone. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Models on disk and on the Hub: our checkpoints, and Hugging Face's folders."""

@@ -1,0 +1,116 @@
+"""Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
+
+import errno
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kvgpt.common.device import require_memory
+from kvgpt.common.errors import UserError, first_line
+from kvgpt.model import GPT, GPTConfig
+
+MAX_LAYERS = 1024
+MOST_MAPPED = 2**25  # bytes of one file
+
+
+class _NoWeights(TorchFunctionMode):
+    """Skip initialisation. Unlike the meta device, this leaves a variant's own buffers real."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and "dtype" in kwargs:  # how torch.nn's layers make their weights
+            return func(*args, **kwargs | {"device": "meta"})
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs.get("tensor")
+        return func(*args, **kwargs)
+
+
+def skeleton(config: GPTConfig) -> GPT:
+    """The model's shapes, at almost no cost in time or memory."""
+    if config.n_layer > MAX_LAYERS:
+        raise UserError(f"n_layer ({config.n_layer:,}) is over the limit of {MAX_LAYERS:,}")
+    try:
+        with _NoWeights():
+            return GPT(config)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"cannot build this model: {error}") from None
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT:
+    model = skeleton(config)
+    try:
+        model.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        detail = " ".join(str(error).split())[:400]
+        raise UserError(f"the weights in {name} do not fit model.py's model. {detail}") from None
+    return model.eval()
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}): restore it from a copy") from None
+
+
+class TensorFile:
+    """Reads a file's tensors one at a time.
+
+    They are mapped from it, and a mapping keeps every page that was read. So the file is opened
+    afresh now and then, and the old mapping goes with the last of its tensors.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, _open(path)
+        self.names: list[str] = list(self.file.keys())
+        self.mapped = 0  # bytes
+
+    def read(self, name: str) -> Tensor:
+        if self.mapped > MOST_MAPPED:
+            self.file, self.mapped = _open(self.path), 0
+        tensor: Tensor = self.file.get_tensor(name)
+        self.mapped += tensor.nbytes
+        return tensor
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    file = _open(path)
+    return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # the library would make the file private to its owner
+    try:
+        save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(errno.EIO, first_line(error)) from None
+    path.chmod(usual)
+
+
+def random_model(config: GPTConfig, device: torch.device, dtype: torch.dtype) -> GPT:
+    """For tests and timing. A new GPT has zeros in each block, which would hide any mistake."""
+    model, generator = skeleton(config), torch.Generator(device).manual_seed(0)
+    require_memory(count_parameters(model) * dtype.itemsize, device, "the model", "shrink it")
+    weights = model.state_dict()
+    norms = (x for x in model.modules() if isinstance(x, nn.RMSNorm | nn.LayerNorm))
+    gains = {norm.weight for norm in norms}  # these vary around 1, and the rest around 0
+    for name, empty in model.named_parameters():
+        shape = empty.shape
+        spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+        weight = torch.randn(shape, generator=generator, device=device) * spread
+        weights[name] = (weight + (empty in gains)).to(dtype)
+    return assemble(config, weights, "a random model").to(device, dtype)

@@ -1,0 +1,1 @@
+"""What train.py's loop stands on: its set-up, optimiser, processes and records."""

@@ -1,0 +1,67 @@
+"""What a person sees and types."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+from conftest import process, tiny
+
+from kvgpt import ROOT
+from kvgpt.common import console
+from kvgpt.decoding.completion import Completion
+from kvgpt.storage import checkpoint
+from kvgpt.tokens.tokenizer import Tokenizer, train_bpe
+
+
+class Keyboard(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def chat():
+    bpe = train_bpe(["ab"], 257)
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    checkpoint.save(Path("run"), tiny(), Tokenizer(bpe.kind, bpe.spec, bpe.eos_ids, template))
+    return ["generate", "run", "--chat", "--ignore-eos", "--max-new-tokens", 6, "--seed", 0]
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(kvgpt, chat, monkeypatch):
+    add, calls = Completion.add, iter(range(99))
+
+    def interrupted(self, token):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return add(self, token)
+
+    monkeypatch.setattr(Completion, "add", interrupted)
+    monkeypatch.setattr("sys.stdin", Keyboard("one\n/help\ntwo\n"))
+    code, out, err = kvgpt(*chat, "--json")
+    assert (code, [len(row["token_ids"]) for row in json.loads(out)["completions"]]) == (0, [3, 6])
+    assert err.index("stopped") < err.rindex("/reset") < err.index("cut by --max-new-tokens")
+
+
+def test_a_piped_prompt_is_read_as_a_file_is(run):
+    command = ["-m", "kvgpt", "generate", run, "--prompt-file", "-", "--max-new-tokens", 2]
+    done = process(*command, input="\ufeffthe cache\r\ngrows", encoding="utf-8")
+    assert done.stdout.startswith("the cache\ngrows")
+    assert "over the limit" in process(*command, input="a" * 16_000_001).stderr
+
+
+def test_a_narrow_terminal_gets_whole_words_and_no_wide_table(kvgpt, run, monkeypatch):
+    wide = kvgpt("size", run, "--cache-memory", "1MB")[1]
+    monkeypatch.setattr(console, "_columns", lambda _: 40)
+    narrow = kvgpt("size", run, "--cache-memory", "1MB")[1]
+    assert max(map(len, narrow.splitlines())) <= 40 < max(map(len, wide.splitlines()))
+    assert set(narrow.split()) == {word for word in wide.split() if word.strip("|-")}
+
+
+def test_batch_takes_the_newest_run_when_only_requests_are_named(kvgpt):
+    checkpoint.save(Path("runs/a"), tiny(), Tokenizer())
+    Path("r.jsonl").write_text('{"prompt": "a", "max_new_tokens": 2, "ignore_eos": true}')
+    assert kvgpt.json("batch", "r.jsonl", "--cache-memory", "1MB")["tokens"] == 2
+
+
+def test_the_version_says_which_model_py_runs(kvgpt):
+    assert str(ROOT / "model.py") in kvgpt("--version")[1]

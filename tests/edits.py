@@ -1,0 +1,46 @@
+"""Model shapes and edits to model.py that every fast path must handle, and ways to run them."""
+
+import torch
+
+from kvgpt import model as model_py
+from kvgpt.batch import batch
+from kvgpt.generate import generate
+from kvgpt.tokens.tokenizer import Tokenizer
+
+SHAPES = [
+    {"qk_norm": True, "mlp": "swiglu"},
+    {"attention": "latent", "head_dim": 16, "window": 9},
+    {"mlp": "gelu", "norm": "layer", "bias": "all", "positions": "learned", "n_kv_head": 6},
+    {"n_kv_head": 1, "window": 7, "full_layers": (1,)},
+]
+
+
+def ids(model, **settings):
+    report = generate(
+        model, Tokenizer(), ["hello there", "a"], max_new_tokens=12, temperature=0, **settings
+    )
+    return [row.token_ids for row in report.completions], report.path
+
+
+def batch_ids(model, force=True):
+    settings = {"max_new_tokens": 12, "temperature": 0, "compile": force, "cache_memory": "1MB"}
+    served = batch(model, Tokenizer(), [{"prompt": "hello there"}, {"prompt": "a"}], **settings)
+    return [row["token_ids"] for row in served["completions"]], served["path"]
+
+
+def without_inductor(monkeypatch):
+    """The traced and rewritten graph runs as it is, which is far quicker to prepare."""
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module)
+    torch.compiler.reset()
+
+
+def biased_scores(monkeypatch):
+    """An edit to model.py: each head prefers nearer keys by its own amount."""
+    rule = model_py.Attention.visible
+
+    def visible(self, pos, key_pos):
+        distance = (pos[:, None, :, None] - key_pos[:, None, None, :]).float()
+        slopes = torch.arange(1, self.config.n_head + 1, device=pos.device)[:, None, None] / 4
+        return torch.where(rule(self, pos, key_pos), -slopes * distance, -torch.inf)
+
+    monkeypatch.setattr(model_py.Attention, "visible", visible)
