@@ -8,7 +8,7 @@ or from Python:
     report = generate(model, tokenizer, "Once upon a time", max_new_tokens=50)
     print(report.completions[0].text, report, sep="\\n")
 
-Several texts are written at once, one in each of the B rows of a batch. Turning their tokens into
+Several texts are generated at once, one in each of the B rows of a batch. Turning their tokens into
 words, noticing when they end, and timing it all is the work of kvgpt/decoding/.
 """
 
@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from kvgpt.common.tidy import leaving_no_trace
+from kvgpt.decoding.logits import checking_logits, likeliest_first
 from kvgpt.decoding.report import Report
-from kvgpt.decoding.sampling import guarded, likeliest_first
 from kvgpt.decoding.session import Session
 from kvgpt.decoding.texts import Texts, Watcher
 from kvgpt.model import GPT, KVCache
@@ -33,8 +33,8 @@ from kvgpt.tokens.tokenizer import Tokenizer
 
 
 @torch.inference_mode()
-def write(session: Session, texts: Texts) -> Report:
-    """The loop. The session holds the model and its cache, and `texts` is what has been written."""
+def generation_loop(session: Session, texts: Texts) -> Report:
+    """The session holds the model and its cache, and `texts` holds the tokens so far."""
     # Prefill: run each whole prompt through the model, which stores its keys and values in the
     # cache. Its last token's logits score what could come next.
     logits = session.prefill(texts.prompts)  # (B, vocab_size)
@@ -50,7 +50,8 @@ def write(session: Session, texts: Texts) -> Report:
         for row in texts.rows_at_the_limit():
             session.refill(row, texts.keep_newer_half(row))
 
-        # Decode: this calls `decode_step`, or replays a recording of it where that is faster.
+        # Decode: this calls `decode_step`. Where it is faster, that call's tensor operations are
+        # recorded once and replayed without the Python. --no-compile turns that off.
         logits = session.decode(tokens, texts.positions, texts.longest)
 
 
@@ -64,7 +65,7 @@ def decode_step(model: GPT, cache: KVCache, tokens: Tensor, pos: Tensor) -> Tens
     return logits[:, 0]
 
 
-@guarded
+@checking_logits
 def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
     """Choose tokens, (B, 1), from their logits, (B, vocab_size).
 
@@ -107,9 +108,9 @@ def generate(
     prompts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
     encoded = [tokenizer.encode_prompt(text) for text in prompts]
 
-    # The cache is allocated once, with room for the longest text that could be written.
+    # The cache is allocated once, with room for the longest text that could be generated.
     rows = len(prompts) * options.num_samples
     length = max(map(len, encoded)) + options.max_new_tokens
-    with leaving_no_trace(model):
+    with leaving_no_trace(model):  # dropout is off inside, and is put back afterwards
         session = Session(model, tokenizer, options, rows, length, decode_step)
-        return write(session, Texts(session, encoded, watch))
+        return generation_loop(session, Texts(session, encoded, watch))

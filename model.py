@@ -102,7 +102,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None = 
 
 
 class Stream(NamedTuple):
-    """One thing that a layer stores for each token, such as its keys: `heads` vectors."""
+    """The shape of one thing that a layer stores for each token, such as its keys."""
 
     heads: int
     width: int
@@ -135,7 +135,7 @@ class LayerCache:
             buffer[rows, :, slots] = x.transpose(1, 2).to(buffer.dtype)  # in place: nothing grows
 
     def positions(self, last: Tensor) -> Tensor:
-        """What each slot holds, (B, S), once a row is written up to `last`. Negative is empty."""
+        """The position in each slot, (B, S), once a row is written to `last`. Negative is empty."""
         slots = torch.arange(self.length, device=last.device)
         return torch.where(slots <= last, slots, -1)
 
@@ -176,7 +176,7 @@ class GPTConfig:
     latent_dim: int = 0  # for latent attention; 0: head_dim
     qk_norm: bool = False
     dropout: float = 0.0
-    # The rest is where published models differ. None of it changes the cache.
+    # The rest is where published models differ. None of it changes the cache's size.
     mlp: Literal["relu2", "swiglu", "gelu"] = "relu2"
     mlp_dim: int = 0  # 0: 4 * n_embd
     norm: Literal["rms", "layer"] = "rms"
@@ -277,6 +277,7 @@ class GroupedAttention(Attention):
         k = rope(self.k_norm(k))
 
         # The keys and values of T tokens go into the cache, and those of all S come out.
+        # Empty slots come out too, and the mask hides them.
         (k, v), key_pos = self.remember(cache, pos, k, v)
         y = attend(q, k, v, self.visible(pos, key_pos))  # (B, H, T, D)
 
@@ -539,10 +540,11 @@ class Int8Cache(LayerCache):
 
 @wrap_torch_function(lambda data, scales=None, table=None: (data,))
 def read_stream(data: Tensor, scales: Tensor | None = None, table: Tensor | None = None) -> Tensor:
-    """Keys or values from a paged cache, which has a table, or an 8-bit one, which has scales.
+    """Keys or values as attention needs them, from a cache that stores them in another form.
 
-    As written, this copies the whole stream. The fast paths know this function by name, and their
-    kernels read the stream where it is.
+    An 8-bit cache has `scales`. A paged cache (kvgpt/cache/paged.py) has a `table` of where each
+    token is in a shared pool. As written, this copies the whole stream. The decorator lets the
+    kernels in kvgpt/fast/ intercept the call, and read the stream where it is.
     """
     if table is not None:
         data = F.embedding(table, data)

@@ -44,7 +44,7 @@ def batch_loss(model: GPT, batch: Tensor, mean_over_tokens: MeanOverTokens) -> T
 
 
 def token_loss(model: GPT, features: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy: on average, minus the log of the chance that the right token was given."""
+    """The cross-entropy: the mean of -log(the probability that the model gave the right token)."""
     logits = model.logits(features)  # (tokens, vocab_size)
     return F.cross_entropy(logits.float(), targets)
 

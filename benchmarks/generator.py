@@ -5,7 +5,7 @@ from typing import Any
 from kvgpt.decoding.report import Report
 from kvgpt.decoding.session import Session
 from kvgpt.decoding.texts import Texts, Watcher
-from kvgpt.generate import decode_step, write
+from kvgpt.generate import decode_step, generation_loop
 
 
 class Generator:
@@ -15,4 +15,4 @@ class Generator:
         self.session = Session(model, tokenizer, options, rows, length, decode_step)
 
     def run(self, prompts: list[list[int]], watch: Watcher | None = None) -> Report:
-        return write(self.session, Texts(self.session, prompts, watch))
+        return generation_loop(self.session, Texts(self.session, prompts, watch))

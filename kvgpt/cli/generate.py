@@ -15,7 +15,7 @@ from kvgpt.common.units import counted
 from kvgpt.decoding.report import Report
 from kvgpt.decoding.session import Session
 from kvgpt.decoding.texts import Texts, Watcher
-from kvgpt.generate import decode_step, generate, write
+from kvgpt.generate import decode_step, generate, generation_loop
 from kvgpt.load import load_source
 from kvgpt.model import GPT
 from kvgpt.options import GenerateOptions, Generating, parse_settings
@@ -89,7 +89,7 @@ def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> 
             nonlocal so_far
             stream(so_far := report, row, text)
 
-        return write(session, Texts(session, [prompt], watch, is_reply=True))
+        return generation_loop(session, Texts(session, [prompt], watch, is_reply=True))
     session.cached = []  # it may have been stopped halfway through a write
     return so_far
 

@@ -7,8 +7,8 @@ import torch
 
 from kvgpt.cache.describe import measure
 from kvgpt.common.device import scratch_budget
+from kvgpt.decoding.logits import LOGITS_AT_ONCE
 from kvgpt.decoding.prefill import chunk_size
-from kvgpt.decoding.sampling import LOGITS_AT_ONCE
 from kvgpt.fast.gpu.fused import has_fused_kernels
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Generating

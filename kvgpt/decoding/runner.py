@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvgpt.cache.paged import Pool
+from kvgpt.decoding.logits import ids_with_no_text
 from kvgpt.decoding.prefill import Reader
-from kvgpt.decoding.sampling import ids_with_no_text
 from kvgpt.fast.stepper import Stepper
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import Generating, Serving

@@ -10,7 +10,7 @@ from kvgpt.common.errors import UserError
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.session import Session
 from kvgpt.decoding.texts import Texts
-from kvgpt.generate import decode_step, generate, sample, write
+from kvgpt.generate import decode_step, generate, generation_loop, sample
 from kvgpt.options import GenerateOptions, Sampling
 from kvgpt.tokens.tokenizer import Tokenizer, byte_level_bpe
 
@@ -52,7 +52,7 @@ def test_a_second_prompt_equals_a_fresh_run(shape):
     session = Session(model, BYTES, options, 1, 100, decode_step)
 
     def run(prompt):
-        return write(session, Texts(session, [list(prompt)], None))
+        return generation_loop(session, Texts(session, [list(prompt)], None))
 
     first = run(b"the first prompt").completions[0]
     assert [run(b"the first one").completions[0].token_ids] == ids(model, "the first one")
@@ -75,9 +75,8 @@ def test_an_edit_to_the_loop_changes_the_output(edited_copy, run, old, new):
     script = edited_copy() / "generate.py"
     script.write_text(script.read_text().replace(old, new))
     flags = "--prompt", "the", "--max-new-tokens", 6, "--temperature", 0, "--device", "cpu"
-    done = process(
-        script, run, *flags, "--compile" if "logits[" in old else "--no-compile", cwd=script.parent
-    )
+    path = "--compile" if "logits[" in old else "--no-compile"  # only the step is recorded
+    done = process(script, run, *flags, path, cwd=script.parent)
     assert done.stdout.endswith("AAAAA\n"), done.stderr
 
 
@@ -247,5 +246,5 @@ def test_sampling_many_rows_in_parts_changes_nothing(monkeypatch):
     settings = Sampling(top_p=0.9)
     logits, draws = torch.randn(9, 257, generator=torch.manual_seed(0)), torch.rand(9, 1)
     whole = sample(logits, draws, settings)
-    monkeypatch.setattr("kvgpt.decoding.sampling.LOGITS_AT_ONCE", 600)
+    monkeypatch.setattr("kvgpt.decoding.logits.LOGITS_AT_ONCE", 600)
     assert sample(logits, draws, settings).equal(whole)

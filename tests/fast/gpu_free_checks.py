@@ -48,7 +48,7 @@ def both_routes_match(shape, int8, paged):
 
     def rewrite(node):
         use_decode_kernel(node)
-        assert not node.graph.find_nodes(op="call_function", target=read_stream)
+        assert not any(x.target is read_stream for x in node.all_input_nodes)
         streams.append([x is not None for x in node.args[3:9]])
 
     step = tokens[:, :1], torch.tensor([[15], [14]]), cache

@@ -1,4 +1,4 @@
-"""What generate.py's `sample` needs in order to be safe and quick."""
+"""Checks and shortcuts on logits. The sampling itself is `sample`, in generate.py."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Sample = Callable[[Tensor, Tensor, Sampling], Tensor]
 LOGITS_AT_ONCE = 2**22  # sampling makes several copies of them, and top-p sorts them
 
 
-def guarded(sample: Sample) -> Sample:
+def checking_logits(sample: Sample) -> Sample:
     """Sample in fp32, a few rows at a time, and give -1 for a row whose logits are not finite.
 
     To raise an error for such a row at once would mean waiting for the GPU at every step.
