@@ -534,6 +534,9 @@ class Int8Cache(LayerCache):
         count = len(new)
         return [read_stream(stored[i], scales=stored[count + i]) for i in range(count)], key_pos
 
+    def positions(self, last: Tensor) -> Tensor:
+        return self.inner.positions(last)
+
     def view(self, length: int, rows: slice) -> LayerCache:
         return Int8Cache(self.inner.view(length, rows))
 

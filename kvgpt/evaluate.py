@@ -102,7 +102,8 @@ def _decodes_as_it_prefills(reader: Reader, row: Tensor, features: Tensor, int8:
 
 def _nats_by_decoding(reader: Reader, inputs: Tensor, targets: Tensor, int8: bool) -> float:
     steps = zip(_decoded(reader, inputs, int8), targets.T, strict=True)
-    return sum(F.cross_entropy(logits, right, reduction="sum").item() for logits, right in steps)
+    losses = [F.cross_entropy(logits, right, reduction="sum") for logits, right in steps]
+    return sum(torch.stack(losses).tolist())
 
 
 def _nats(model: GPT, features: Tensor, targets: Tensor) -> float:
@@ -145,7 +146,8 @@ def evaluate(
         for index, (starts, length) in enumerate(batches):
             batch = torch.from_numpy(text.windows(starts, length + 1, tokenizer.prefix)).to(device)
             inputs, targets = batch[:, :-1], batch[:, 1:]
-            features = _prefilled(reader, inputs, int8_cache)
+            if not stepwise:
+                features = _prefilled(reader, inputs, int8_cache)
             if index == 0 and not _decodes_as_it_prefills(reader, inputs[:1], features, int8_cache):
                 note("decoding and prefill give different results here, so each token is decoded")
                 stepwise = True

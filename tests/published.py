@@ -103,6 +103,7 @@ def only_sentencepiece(folder):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose()), model_writer=model, model_type="bpe", vocab_size=320,
         byte_fallback=True, normalization_rule_name="identity", minloglevel=2,
+        user_defined_symbols=["<|turn|>"],
     )  # fmt: skip
     (folder / "tokenizer.model").write_bytes(model.getvalue())
 

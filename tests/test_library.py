@@ -12,6 +12,7 @@ from conftest import process, quick_options, random_tokens, tiny
 
 from kvgpt import ROOT
 from kvgpt.batch import batch
+from kvgpt.common.tidy import evaluating
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu.launch import Instruction, encode
 from kvgpt.fast.tape import record
@@ -141,6 +142,16 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
     done = process("-c", code)
     assert done.returncode == 0, done.stderr
+
+
+def test_dropout_stays_off_until_the_last_of_two_overlapping_calls_ends():
+    model = tiny(dropout=0.3).train()
+    first, second = evaluating(model), evaluating(model)
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not model.drop.training
+    assert model.drop.training
 
 
 def test_a_caller_s_autocast_stays_outside(run):

@@ -3,7 +3,9 @@
 import functools
 import multiprocessing
 import os
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -30,17 +32,28 @@ def _cores() -> int:
     return usable_cores()
 
 
+# For each module that was training, how many calls are using it. Threads may share a model.
+_evaluators: Counter[nn.Module] = Counter()
+_switching = threading.Lock()
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Dropout is off inside. Afterwards each module is in the mode that it had."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+    with _switching:
+        training = [x for x in model.modules() if x.training or x in _evaluators]
+        _evaluators.update(training)
+        for module in training:
+            module.training = False
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _switching:
+            _evaluators.subtract(training)
+            for module in training:
+                if not _evaluators[module]:
+                    del _evaluators[module]
+                    module.training = True
 
 
 @contextmanager

@@ -90,7 +90,7 @@ def _sources_of(item: str, data: Data, exclusions: _Exclusions) -> list[Source]:
         return [item[3:]]
     if is_remote(item):
         return [_download(item)]
-    path = Path(item).expanduser()
+    path = Path(os.path.expanduser(item))  # noqa: PTH111  (Path's raises for a file named ~x)
     if item == STDIN or item == "/dev/stdin" or path.is_fifo():
         return [_drain(item, data.column)]
     names = [path] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
@@ -204,6 +204,9 @@ def _drain(item: str, column: str | None) -> Path:
 
 def _guess_ending(path: Path, column: str | None) -> str:
     """A pipe has no name. It is JSON if it begins so, and otherwise a table if it has a column."""
+    with path.open("rb") as raw:
+        if raw.read(4).startswith((b"\x1f\x8b", b"PAR1")):
+            raise UserError("a pipe must carry text: unpack it first, or give the file's name")
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = file.read(4096).strip().split("\n")
     starts = ["".join("".join(lines[skip:]).split()) for skip in range(3)]  # it may have a title

@@ -1,9 +1,9 @@
 """What generation measured, as a live meter, a closing report and JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
-from kvgpt.cache.describe import as_mha, describe, number_bytes
+from kvgpt.cache.describe import as_mha, describe, number_bytes, row_bytes
 from kvgpt.common.console import facts, gauge
 from kvgpt.common.device import device_name, dtype_name, peak_memory
 from kvgpt.common.units import counted, format_bytes
@@ -15,7 +15,7 @@ from kvgpt.storage.weights import weight_bytes
 
 @dataclass
 class Report:
-    session: Session
+    session: InitVar[Session]  # it is not kept, because its recordings and cache are large
     completions: list[Completion]
     cached: list[list[int]]  # the tokens in each row of the cache
     paths: dict[str, Any] = field(default_factory=dict)  # what ran, by its JSON keys
@@ -30,10 +30,13 @@ class Report:
     def context_restarts(self) -> int:
         return sum(row.context_restarts for row in self.completions)
 
-    def __post_init__(self) -> None:
-        self.model, self.has_cache = self.session.model, self.session.options.cache
+    def __post_init__(self, session: Session) -> None:
+        self.model, self.has_cache = session.model, session.options.cache
         self.layout = describe(self.model)
-        self.number_bytes = number_bytes(self.model, self.session.options.int8_cache)
+        self.number_bytes = number_bytes(self.model, session.options.int8_cache)
+        self.row_bytes = row_bytes(self.model, session.options.int8_cache)
+        self.cache_bytes_allocated = session.cache.nbytes
+        self.estimated_bytes = session.estimated_bytes
 
     @property
     def path(self) -> str:
@@ -45,11 +48,7 @@ class Report:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.layout.sequence_bytes(1, *self.number_bytes)
-
-    @property
-    def cache_bytes_allocated(self) -> int:
-        return self.session.cache.nbytes
+        return self.row_bytes(1)
 
     @property
     def cache_bytes_used(self) -> int:
@@ -59,7 +58,7 @@ class Report:
         for held, row in zip(self.cached, self.completions, strict=True):
             # A GPU runs ahead, and may have fed a row a few tokens past its end.
             length = min(len(held), max(len(row.tokens) - 1, row.prompt_length))
-            used += self.layout.sequence_bytes(length, *self.number_bytes)
+            used += self.row_bytes(length)
         return used
 
     @property
@@ -98,7 +97,7 @@ class Report:
             "context_restarts": self.context_restarts,
             "seconds_to_first_token": self.prefill_seconds,
             "peak_memory_bytes": peak_memory(weight.device),
-            "estimated_memory_bytes": weight_bytes(self.model) + self.session.estimated_bytes,
+            "estimated_memory_bytes": weight_bytes(self.model) + self.estimated_bytes,
             "device": device_name(weight.device),
             "dtype": dtype_name(weight.dtype),
         }

@@ -118,17 +118,19 @@ def _merges(ranks: dict[str, int]) -> list[tuple[str, str]]:
     ]
 
 
-def _from_older_files(folder: Path, kind: str | None) -> Any:
+def _from_older_files(folder: Path, kind: str | None, settings: Json) -> Any:
     """The vocabulary of a folder that has no tokenizer.json."""
     import tokenizers
 
     if kind == "LlamaTokenizer" and (folder / "tokenizer.model").exists():
-        from sentencepiece import SentencePieceProcessor
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-        pieces = SentencePieceProcessor(model_proto=(folder / "tokenizer.model").read_bytes())
-        vocab = {pieces.id_to_piece(i): i for i in range(pieces.vocab_size())}
+        pieces = ModelProto.FromString((folder / "tokenizer.model").read_bytes()).pieces
+        vocab = {x.piece: i for i, x in enumerate(pieces)}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, _merges(vocab)))
-        backend.add_special_tokens([name for name, i in vocab.items() if pieces.is_control(i)])
+        backend.add_special_tokens([x.piece for x in pieces if x.type == x.CONTROL])
+        if not _unnamed(settings):  # as in transformers, a list of its own replaces these
+            backend.add_special_tokens([x.piece for x in pieces if x.type == x.USER_DEFINED])
         return backend
     files = [folder / "vocab.json", folder / "merges.txt"]
     if kind and all(file.exists() for file in files):
@@ -161,7 +163,10 @@ def _backend(folder: Path, config: Json, settings: Json) -> tuple[Any, dict[str,
     path = folder / "tokenizer.json"
     spec = read_text(path, LIMIT) if path.exists() else ""
     kind = _class_with_rules(config, settings, spec)
-    backend = tokenizers.Tokenizer.from_str(spec) if spec else _from_older_files(folder, kind)
+    if spec:
+        backend = tokenizers.Tokenizer.from_str(spec)
+    else:
+        backend = _from_older_files(folder, kind, settings)
     if kind and isinstance(backend.model, tokenizers.models.BPE):
         _apply_rules(backend, kind, settings)
     names = _names(settings, kind)

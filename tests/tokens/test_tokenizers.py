@@ -46,6 +46,7 @@ def completion(tokenizer, prompt, tokens, is_reply=False, **settings):
 
 
 @given(texts.filter(bool))
+@example("the<|turn|> keys")
 def test_a_prompt_has_transformers_ids(both, text):
     ours, theirs = both
     assert ours.encode_prompt(text) == theirs(text).input_ids
@@ -207,6 +208,15 @@ def test_a_prompt_that_ends_in_u_fffd_is_not_repeated(both):
         completion(ours, ours.encode_prompt(prompt), more)[1].text for prompt in ("a\ufffd", "a")
     )
     assert after_broken == after_word
+
+
+def test_a_template_can_use_sentencepiece_s_user_defined_symbols():
+    folder, chat = write_tokenizer("tokenizer.model", "m"), [{"role": "user", "content": "the"}]
+    template = "<|turn|>{{ messages[0].content }}<|turn|>"
+    update("m/tokenizer_config.json", additional_special_tokens=..., chat_template=template)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat).input_ids
+    assert theirs.count(3) == 2
+    assert ChatEncoder(import_tokenizer(folder))(chat) == theirs
 
 
 def test_a_copy_reads_special_names_as_text(both):
