@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from kvgpt.common.units import counted
@@ -18,7 +18,7 @@ class Coverage:
     pytorch_operations: int | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return dict(vars(self))
 
 
 _counting: ContextVar[tuple[Coverage, set[int]] | None] = ContextVar("coverage", default=None)

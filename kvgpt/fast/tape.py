@@ -23,6 +23,7 @@ from kvgpt.common.allocation import in_one_block
 from kvgpt.common.device import free_memory
 from kvgpt.common.errors import PeekError
 from kvgpt.fast.calls import attention_call, put_off
+from kvgpt.fast.constants import Constants
 from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
@@ -70,6 +71,7 @@ class Recorder(TorchDispatchMode):
         self.steps: list[Instruction | Callable[[], object]] = []
         self.narrow = narrow
         self.shared = SharedResults(share)
+        self.constants = Constants()
         self.scratch: dict[int, Tensor] = {}
         self.read_at: dict[int, tuple[Tensor, Any]] = {}  # each stand-in, and its cache's state
 
@@ -107,11 +109,14 @@ class Recorder(TorchDispatchMode):
         out = func(*args, **kwargs)
         if not list(tensors_in(out)):
             raise NotImplementedError(f"{func} gives Python a value that a replay would not update")
+        if self.constants.adopt(func, (args, kwargs), out):
+            return out
         if not (isinstance(out, Tensor) and self.translate(func, out, args, kwargs)):
             self.steps.append(partial(_into, list(tensors_in(out)), func, args, kwargs))
         return out
 
     def mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.steps[:0] = self.constants.before_writing(func, args, kwargs)
         out = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotImplementedError(f"{func} changes a tensor's shape in place")

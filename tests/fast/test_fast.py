@@ -138,6 +138,9 @@ def test_the_prompt_kernel_for_any_shape_and_mask(shape, widths, rule, dtype):
     [
         lambda x: (x * 2).add_(1) + x * 2,  # a result that looks shareable, and then changes
         lambda x: x * 2 + (x * 2).add_(1),
+        lambda x: x * (ones := torch.ones(11)) + ones.add_(x[0]) * 2,  # a constant, for a while
+        lambda x: torch.zeros(9, 11)[2:7].add_(x).cos() + torch.arange(11).sin(),
+        lambda x: torch.add(x, 1, out=torch.zeros(5, 11)).cos(),
         lambda x: torch.cat([x.T.roll(2, -1), x.T.clamp(-0.5, 0.5)]).abs().amax(-1, keepdim=True),
         lambda x: x.sort().values.cumsum(-1) - x.sum() / 3,
         lambda x: (
@@ -150,8 +153,17 @@ def test_the_prompt_kernel_for_any_shape_and_mask(shape, widths, rule, dtype):
 def test_any_operation_replays(step):
     x = torch.randn(5, 11, generator=torch.manual_seed(0))
     replay = record(lambda: step(x))
-    x.normal_()
-    torch.testing.assert_close(replay(), step(x))
+    for _ in range(2):
+        x.normal_()
+        torch.testing.assert_close(replay(), step(x))
+
+
+@torch.inference_mode()
+def test_a_replay_skips_constants_but_draws_random_numbers_again():
+    x = torch.ones(8)
+    assert record(lambda: x * torch.arange(8).float().cos()).pytorch_calls == 0
+    replay = record(lambda: x * torch.rand(8).cos())
+    assert not replay().clone().equal(replay())
 
 
 def test_an_edit_to_attention_reaches_generation_and_batching(monkeypatch):
