@@ -233,7 +233,7 @@ class TrainOptions(Shape, Data, Loading, Hardware):
         if overrides.get("init") and path.resolve().parent == (ROOT / "configs").resolve():
             # The built-in rates are for a fresh start, and would wreck a trained model.
             rest |= {"muon_lr": None, "adam_lr": None}
-        if overrides.get("data") and "hf:" not in str(overrides["data"]):
+        if "data" in overrides and "hf:" not in str(overrides["data"]):
             rest |= {"dataset_config": None, "split": Data.split}  # they were for the file's data
         return build(cls, rest | {"architecture": top.shape()} | overrides)
 

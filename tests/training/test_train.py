@@ -260,6 +260,12 @@ def test_a_url_s_secrets_stay_out_of_checkpoints():
     assert options.shareable()["data"] == ["https://example.org/a.txt", "what?.txt"]
 
 
+@pytest.mark.parametrize("data", [[], ["my.txt"]])
+def test_a_config_s_dataset_settings_go_with_its_data(data):
+    assert TrainOptions.from_file("gpt2-124m").dataset_config
+    assert TrainOptions.from_file("gpt2-124m", data=data).dataset_config is None
+
+
 def test_a_config_s_learning_rates_do_not_reach_a_pretrained_model():
     assert TrainOptions.from_file("quick").muon_lr
     assert TrainOptions.from_file("quick", init="gpt2").muon_lr is None
