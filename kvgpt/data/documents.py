@@ -14,15 +14,7 @@ from typing import IO, TypeVar
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.common.files import only_utf8
 from kvgpt.data.records import read_json_lines, read_json_records
-from kvgpt.data.tables import (
-    PROSE,
-    TEXT_COLUMNS,
-    Record,
-    match_column,
-    read_csv,
-    read_parquet,
-    texts,
-)
+from kvgpt.data.tables import PROSE, Record, read_csv, read_parquet, text_column, texts
 from kvgpt.options import Data
 
 T = TypeVar("T")
@@ -73,7 +65,7 @@ def holds_records(path: Path, column: str | None) -> bool:
 
 
 def _has_text(record: Record, column: str | None) -> bool:
-    key = match_column(record, [column] if column else TEXT_COLUMNS)
+    key = text_column(record, column)
     text = None if key is None else record[key]
     return isinstance(text, str) and (bool(PROSE.search(text)) or not text.isascii())
 

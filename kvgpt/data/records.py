@@ -7,7 +7,7 @@ from typing import Any
 
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.common.files import parse_object
-from kvgpt.data.tables import TEXT_COLUMNS, Record, match_column
+from kvgpt.data.tables import Record, text_column
 
 # An escaped backslash, or the first half of an emoji with no second half. ijson reads that as "?".
 HALF_CHARACTER = re.compile(r"\\\\|(\\ud[89ab]..)(?!\\ud[c-f])", re.I)
@@ -60,9 +60,8 @@ def _unwrapped(whole: Any, name: str, column: str | None) -> list[Any]:
     """A lone object is one record, unless it holds them: {"data": [...]}, or a table by columns."""
     if not isinstance(whole, dict):
         return [whole]
-    wanted = [column] if column else TEXT_COLUMNS
     lists = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    key = match_column(whole, wanted)
+    key = text_column(whole, column)
     if key is None or isinstance(whole[key], int | float | None):  # such as "code": 200
         return lists[0] if len(lists) == 1 else [whole]
 
@@ -71,7 +70,7 @@ def _unwrapped(whole: Any, name: str, column: str | None) -> list[Any]:
         return list(cells.values())
     if isinstance(cells, list):
         return cells
-    if any(match_column(records[0], wanted) for records in lists):
+    if any(text_column(records[0], column) for records in lists):
         raise UserError(
             f"{name} has text under {key!r}, and also a list of records with text. Name the "
             "records' text with --column, or save the list by itself"

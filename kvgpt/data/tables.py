@@ -23,8 +23,13 @@ def match_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
     return next((folded[key] for name in wanted if (key := name.strip().lower()) in folded), None)
 
 
+def text_column(columns: Iterable[str], asked: str | None) -> str | None:
+    """The one that --column names, or else one with a usual name for text."""
+    return match_column(columns, [asked] if asked else TEXT_COLUMNS)
+
+
 def _choose(columns: Sequence[str], name: str, column: str | None) -> str:
-    chosen = match_column(columns, [column] if column else TEXT_COLUMNS)
+    chosen = text_column(columns, column)
     if chosen is None and (column or len(columns) != 1):
         raise UserError(
             f"{name} has no column {column or 'text'!r}: "
@@ -84,7 +89,7 @@ def _header(
         (start, separator, cells(line, separator))
         for start, line in enumerate(top)
         for separator in sorted(usual + ",;\t|", key=line.count, reverse=True)
-        if match_column(cells(line, separator), [column] if column else TEXT_COLUMNS) is not None
+        if text_column(cells(line, separator), column) is not None
     )
     start, separator, header = next(found, (0, "", []))
     first = next((line.strip() for line in top if line.strip()), "")

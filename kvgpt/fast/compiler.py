@@ -137,7 +137,7 @@ def _as_stored(node: Any) -> Packed:
 
 
 def _changes_no_number(node: Any) -> bool:
-    before, after = (x.meta["example_value"] for x in (node.args[0], node))
+    before, after = _example(node.args[0]), _example(node)
     return getattr(Tensor, node.target, None) in HARMLESS and before.dtype == after.dtype
 
 

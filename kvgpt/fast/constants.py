@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from kvgpt.fast.packed import tensors_in
+from kvgpt.fast.sharing import storage
 
 
-def _address(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+def is_random(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
 
 
 class Constants:
@@ -22,11 +23,11 @@ class Constants:
         """Whether `out` is a constant. If so, it is kept, and so is every view of it."""
         if getattr(func, "namespace", "aten") != "aten":  # someone's own operation may have state
             return False
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        if is_random(func):
             return False
-        if not all(_address(x) in self.by_address for x in tensors_in(inputs)):
+        if not all(storage(x) in self.by_address for x in tensors_in(inputs)):
             return False
-        self.by_address |= {_address(x): x for x in tensors_in(out)}
+        self.by_address |= {storage(x): x for x in tensors_in(out)}
         return True
 
     def before_writing(self, func: Any, args: Any, kwargs: Any) -> list[Callable[[], object]]:
@@ -34,5 +35,5 @@ class Constants:
         schema = func._schema.arguments
         given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
         written = [given.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write]
-        changed = [self.by_address.pop(_address(x), None) for x in tensors_in(written)]
+        changed = [self.by_address.pop(storage(x), None) for x in tensors_in(written)]
         return [partial(x.copy_, x.clone()) for x in changed if x is not None]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvgpt.common.units import counted
+from kvgpt.fast.sharing import storage
 
 
 @dataclass
@@ -40,7 +41,7 @@ def count_kernel_call(*streams: Any, copied: bool = False) -> None:
     if found := _counting.get():
         coverage, cache_storages = found
         coverage.kernel_layers += 1
-        if not copied and all(x.untyped_storage().data_ptr() in cache_storages for x in streams):
+        if not copied and all(storage(x) in cache_storages for x in streams):
             coverage.layers_read_in_place += 1
 
 

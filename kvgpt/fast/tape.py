@@ -23,7 +23,7 @@ from kvgpt.common.allocation import in_one_block
 from kvgpt.common.device import free_memory
 from kvgpt.common.errors import PeekError
 from kvgpt.fast.calls import attention_call, put_off
-from kvgpt.fast.constants import Constants
+from kvgpt.fast.constants import Constants, is_random
 from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
@@ -98,8 +98,7 @@ class Recorder(TorchDispatchMode):
         return self.once(func, args, kwargs)
 
     def once(self, func: Any, args: Any, kwargs: Any) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        if is_random and func not in self.WHOLE:
+        if is_random(func) and func not in self.WHOLE:
             return self.compute(func, args, kwargs)
         return self.shared.once(func, args, kwargs, lambda: self.compute(func, args, kwargs))
 

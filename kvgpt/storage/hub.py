@@ -61,9 +61,7 @@ def _explained(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the Hub client's errors share no narrower base
-        if isinstance(error.__cause__ or error, GatedRepoError) or isinstance(
-            error, GatedRepoError
-        ):
+        if any(isinstance(x, GatedRepoError) for x in (error, error.__cause__)):
             raise UserError(
                 f"{name} is gated: accept its licence at https://huggingface.co/{name}, and sign "
                 "in with `hf auth login`"

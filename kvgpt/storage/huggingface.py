@@ -128,7 +128,7 @@ def import_config(raw: dict[str, Any]) -> GPTConfig:
         raise UserError(f"model.py runs the model types {', '.join(CLASSES)}, and not {family!r}")
     _require(raw, "quantization_config")
     _require(raw, "is_causal", True)
-    if raw.get("transformers_weights") not in (None, "model.safetensors"):
+    if raw.get("transformers_weights") not in (None, WEIGHTS):
         raise UserError(
             "config.json names other weights in transformers_weights. Rename that file to "
             "model.safetensors, and remove the key"

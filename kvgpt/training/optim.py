@@ -74,8 +74,8 @@ class Optimizer:
             else:
                 self.adam[name] = weight
                 self.state[f"square.{name}"] = torch.zeros_like(weight)
-        for name, value in self.state.items():
-            if saved:
+        if saved:
+            for name, value in self.state.items():
                 value.copy_(saved[name])
 
     @torch.no_grad()
