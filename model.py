@@ -27,8 +27,8 @@ Shapes:
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -127,7 +127,10 @@ class LayerCache:
         Returns all that is stored, and the position that each slot holds.
         """
         self.write(pos, new)
-        return list(self.buffers), self.positions(last=pos[:, -1:])
+        return self.read(), self.positions(last=pos[:, -1:])
+
+    def read(self) -> list[Tensor]:
+        return list(self.buffers)
 
     def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
         rows = torch.arange(len(slots), device=slots.device)[:, None]
@@ -186,6 +189,7 @@ class GPTConfig:
     rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's; see the details
     bias: Literal["none", "qkv", "all"] = "none"
     tie_embeddings: bool = False
+    variant: dict[str, Any] = field(default_factory=dict, hash=False)  # its class's own arguments
 
     def __post_init__(self) -> None:
         complete_config(self)
@@ -211,6 +215,8 @@ class Rotary:
         cos, sin = angle.cos(), angle.sin()
         self.cos = torch.cat([cos, cos], dim=-1)
         self.sin = torch.cat([-sin, sin], dim=-1)
+        # Each pass has its own Rotary, so here a variant can leave tensors for a later layer.
+        self.notes: dict[str, Any] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotate x, which is (B, heads, T, width). Number i is paired with number i + width / 2."""
@@ -230,7 +236,7 @@ class Attention(nn.Module):
     writes `forward(x, pos, rope, cache)`, from (B, T, C) to (B, T, C).
     """
 
-    streams: dict[str, Stream]
+    streams: dict[str, Stream] = {}  # noqa: RUF012
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
@@ -243,7 +249,7 @@ class Attention(nn.Module):
         """Add the new tokens' streams to the past ones. Returns them all, and their positions."""
         if cache is None:  # training reads a whole text at once, so it has no past
             return list(new), pos
-        return cache.update(pos, *new)
+        return own_part(cache, self).update(pos, *new)
 
     def visible(self, pos: Tensor, key_pos: Tensor) -> Tensor:
         """The mask, (B, 1, T, S). A query sees the keys that exist and are not ahead of it."""
@@ -253,6 +259,15 @@ class Attention(nn.Module):
         if self.window:
             mask = mask & (key > query - self.window)
         return mask
+
+    def slot(self, pos: Tensor) -> Tensor:
+        """Where a layer with a window stores each token: over the one that has just left it."""
+        return pos % self.window
+
+    def occupant(self, slot: Tensor, last: Tensor) -> Tensor:
+        """The other way round: the position that a filled slot holds, once `last` is stored."""
+        age = (last - slot) % self.window
+        return last - age
 
 
 class GroupedAttention(Attention):
@@ -268,20 +283,23 @@ class GroupedAttention(Attention):
         self.k_norm = nn.RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
-        H, KV, D = self.config.n_head, self.config.n_kv_head, self.config.head_dim
-
-        # One matrix product makes every head's query, key and value for the T new tokens.
-        heads = self.qkv(x).unflatten(-1, (-1, D)).transpose(1, 2)  # (B, H + 2 KV, T, D)
-        q, k, v = heads.split([H, KV, KV], dim=1)  # many queries, but few keys and values
-        q = rope(self.q_norm(q))
-        k = rope(self.k_norm(k))
+        q, k, v = self.project(x)
 
         # The keys and values of T tokens go into the cache, and those of all S come out.
         # Empty slots come out too, and the mask hides them.
-        (k, v), key_pos = self.remember(cache, pos, k, v)
-        y = attend(q, k, v, self.visible(pos, key_pos))  # (B, H, T, D)
+        (k, v), key_pos = self.remember(cache, pos, rope(k), v)
+        y = attend(rope(q), k, v, self.visible(pos, key_pos))  # (B, H, T, D)
+        return self.join_heads(y)
 
-        # Put the heads side by side, and mix them.
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One matrix product makes every head's query, key and value for the T new tokens."""
+        H, KV, D = self.config.n_head, self.config.n_kv_head, self.config.head_dim
+        heads = self.qkv(x).unflatten(-1, (-1, D)).transpose(1, 2)  # (B, H + 2 KV, T, D)
+        q, k, v = heads.split([H, KV, KV], dim=1)  # many queries, but few keys and values
+        return self.q_norm(q), self.k_norm(k), v
+
+    def join_heads(self, y: Tensor) -> Tensor:
+        """Put the heads side by side, and mix them."""
         out: Tensor = self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
         return out
 
@@ -330,6 +348,7 @@ class LatentAttention(Attention):
 
 
 # Add your own class here: `--attention NAME` trains it and `kvgpt check` tests it.
+# kvgpt/variants/ adds four more, which change what the cache keeps.
 VARIANTS: dict[str, type[Attention]] = {
     "grouped": GroupedAttention,
     "latent": LatentAttention,
@@ -374,7 +393,7 @@ class Block(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.attn_norm = make_norm(config)
-        self.attn = VARIANTS[config.attention](config, layer)
+        self.attn = VARIANTS[config.attention](config, layer, **config.variant)
         self.mlp_norm = make_norm(config)
         self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
@@ -424,8 +443,7 @@ class GPT(nn.Module):
             x = x + self.pos_embed(pos)
         x = self.drop(x)
         rope = Rotary(self.config, pos)
-        for layer, block in enumerate(self.blocks):
-            layer_cache = None if cache is None else cache.layers[layer]
+        for block, layer_cache in zip(self.blocks, by_block(cache, self.blocks), strict=True):
             x = block(x, pos, rope, layer_cache)
         out: Tensor = self.norm(x)
         return out
@@ -436,7 +454,7 @@ class GPT(nn.Module):
         return F.linear(features, head.weight)
 
     def attentions(self) -> list[Attention]:
-        return [module for module in self.modules() if isinstance(module, Attention)]
+        return [module for module in keepers(self) if isinstance(module, Attention)]
 
     def attention_weights(self, tokens: Tensor) -> list[Tensor]:
         """How much each token attends to each other one: for every layer, (B, H, T, T)."""
@@ -461,10 +479,13 @@ class GPT(nn.Module):
         """Room for `batch` rows of `length` tokens."""
         dtype = dtype or self.embed.weight.dtype
         device = device or self.embed.weight.device
-        layers = []
-        for attn in self.attentions():
+        layers: list[LayerCache] = []
+        for attn in keepers(self):
+            if isinstance(attn, State):
+                layers.append(StateCache.zeros(attn, batch, device))
+                continue
             # A layer with a window need not keep what has left it.
-            S = min(length, attn.window) if attn.window else length
+            S = min(length, attn.window) if attn.window and attn.streams else length
             stored = [(stream, dtype) for stream in attn.streams.values()]
             if int8:
                 stored = Int8Cache.stored_as(list(attn.streams.values()), dtype)
@@ -473,7 +494,7 @@ class GPT(nn.Module):
                 torch.zeros(batch, heads, S, width, dtype=kind, device=device)
                 for (heads, width), kind in stored
             ]
-            layer = RingCache(buffers) if length > S else LayerCache(buffers)
+            layer = RingCache(buffers, attn) if length > S else LayerCache(buffers)
             layers.append(Int8Cache(layer) if int8 else layer)
         return KVCache(layers)
 
@@ -482,31 +503,44 @@ class GPT(nn.Module):
 
 
 class RingCache(LayerCache):
-    """For a layer with a window. Position p is stored in slot p % S, over the oldest token."""
+    """For a layer with a window, whose `slot` and `occupant` say where each token is."""
+
+    def __init__(self, buffers: list[Tensor], rule: Attention) -> None:
+        self.buffers = buffers
+        self.rule = rule
 
     def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
-        T, S = pos.shape[1], self.length
-        if T == 1:
+        if pos.shape[1] == 1:
             return super().update(pos, *new)
-        # Many new tokens would overwrite keys that the first of them still need. So we read first.
-        streams = [
-            torch.cat(old_and_new, dim=2) for old_and_new in zip(self.buffers, new, strict=True)
-        ]
-        key_pos = torch.cat([self.positions(last=pos[:, :1] - 1), pos], dim=1)
-        self.write(pos[:, -S:], tuple(x[:, :, -S:] for x in new))
+
+        # Many new tokens overwrite keys that the first of them still need. So attention gets the
+        # slots as they will be, and after them the token that each new one pushes out.
+        S, first = self.length, pos[:, :1]
+        slots = self.rule.slot(pos)
+        pushed_out = torch.where(slots < pos, self.rule.occupant(slots, pos - 1), -1)
+        key_pos = torch.cat([self.positions(last=pos[:, -1:]), pushed_out], dim=1)
+
+        # Each of those is among the S old slots, or among the new tokens after them.
+        old_slot = self.rule.slot(key_pos.clamp(min=0))
+        source = torch.where(key_pos < first, old_slot, S + key_pos - first)
+        rows = torch.arange(len(pos), device=pos.device)[:, None]
+        joined = [torch.cat(pair, dim=2) for pair in zip(self.read(), new, strict=True)]
+        streams = [x[rows, :, source].transpose(1, 2) for x in joined]
+
+        every_slot = torch.arange(S, device=pos.device).expand(len(pos), S)
+        super().write(every_slot, tuple(x[:, :, :S] for x in streams))
         return streams, key_pos
 
     def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
-        super().write(slots % self.length, new)
+        super().write(self.rule.slot(slots), new)
 
     def positions(self, last: Tensor) -> Tensor:
         slots = torch.arange(self.length, device=last.device)
-        age = (last - slots) % self.length
-        return last - age
+        return torch.where(slots <= last, self.rule.occupant(slots, last), -1)
 
     def view(self, length: int, rows: slice) -> LayerCache:
         plain = super().view(length, rows)
-        return RingCache(plain.buffers) if length > self.length else plain
+        return RingCache(plain.buffers, self.rule) if length > self.length else plain
 
 
 class Int8Cache(LayerCache):
@@ -554,6 +588,100 @@ def read_stream(data: Tensor, scales: Tensor | None = None, table: Tensor | None
     if scales is not None:
         data = data * scales
     return data
+
+
+@wrap_torch_function(lambda q, k, scale=None: (q, k))
+def score(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    """The first half of `attend`, for a variant that changes the scores: (B, H, T, S), in fp32."""
+    B, H, T, D = q.shape
+    products = q.reshape(B, k.shape[1], -1, D) @ k.transpose(-2, -1)
+    return products.reshape(B, H, T, -1).float() * (D**-0.5 if scale is None else scale)
+
+
+@wrap_torch_function(lambda scores, v, mask: (scores, v))
+def average(scores: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """The second half. Scores beyond the S keys' take their share of the weight, for no value."""
+    B, H, T, columns = scores.shape
+    KV, S = v.shape[1:3]
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    scores = scores + F.pad(mask, (0, columns - S))
+    weights = scores.softmax(dim=-1)[..., :S].to(v.dtype)
+    if _wanted_weights is not None:
+        _wanted_weights.append(weights)
+    return (weights.reshape(B, KV, -1, S) @ v).reshape(B, H, T, -1)
+
+
+class State(nn.Module):
+    """A tensor that a layer carries from each token to the next, in fp32. It never grows."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def read(self, cache: LayerCache | None, pos: Tensor) -> Tensor:
+        """As it was before the tokens at `pos`: (B or 1, *shape). A text starts with zeros."""
+        if cache is None:
+            return torch.zeros(1, *self.shape, dtype=torch.float32, device=pos.device)
+        first = pos[:, :1]
+        stored = cast(StateCache, own_part(cache, self)).after(first - 1)
+        return (stored * (first > 0).float()).unflatten(1, self.shape)
+
+    def write(self, cache: LayerCache | None, pos: Tensor, value: Tensor) -> None:
+        """Keep `value`, (B, *shape), as the state after the tokens at `pos`."""
+        if cache is not None:
+            own_part(cache, self).write(pos[:, -1:], (value.flatten(1),))
+
+
+class StateCache(LayerCache):
+    """A State has two slots, for even positions and for odd ones.
+
+    So a step never writes over what it has read. It can be run again, as it is during warm-up.
+    """
+
+    @classmethod
+    def zeros(cls, state: State, batch: int, device: torch.device | str) -> "StateCache":
+        size = math.prod(state.shape)
+        return cls([torch.zeros(batch, 1, 2, size, dtype=torch.float32, device=device)])
+
+    def rows(self, pos: Tensor) -> Tensor:
+        return torch.arange(len(pos), device=pos.device)[:, None]
+
+    def after(self, pos: Tensor) -> Tensor:
+        slots = self.buffers[0].flatten(0, 2)
+        return F.embedding(2 * self.rows(pos) + pos % 2, slots)[:, 0]
+
+    def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
+        self.buffers[0][self.rows(slots), :, slots % 2] = new[0][:, None, None].float()
+
+    def view(self, length: int, rows: slice) -> LayerCache:
+        return StateCache([self.buffers[0][rows]])
+
+
+class NestedCache(LayerCache):
+    """For a block whose attention has a State, or another Attention, inside it."""
+
+    def __init__(self, parts: dict[nn.Module, LayerCache]) -> None:
+        super().__init__([buffer for part in parts.values() for buffer in part.buffers])
+        self.parts = parts
+
+
+def keepers(module: nn.Module) -> list[Attention | State]:
+    """All that can keep something between steps. A KVCache has a layer for each, in this order."""
+    return [x for x in module.modules() if isinstance(x, Attention | State)]
+
+
+def by_block(cache: KVCache | None, blocks: nn.ModuleList) -> list[LayerCache | None]:
+    if cache is None:
+        return [None] * len(blocks)
+    if len(cache.layers) == len(blocks):
+        return list(cache.layers)
+    layers = iter(cache.layers)
+    return [NestedCache({keeper: next(layers) for keeper in keepers(block)}) for block in blocks]
+
+
+def own_part(cache: LayerCache, keeper: Attention | State) -> LayerCache:
+    return cache.parts[keeper] if isinstance(cache, NestedCache) else cache
 
 
 def stretch_frequencies(
@@ -636,4 +764,7 @@ def complete_config(config: GPTConfig) -> None:
     if not all(0 <= layer < config.n_layer for layer in config.full_layers):
         raise ValueError(f"full_layers must be layer numbers below {config.n_layer}")
     if config.attention not in VARIANTS:
-        raise ValueError(f"no attention {config.attention!r} in {__file__}: use {[*VARIANTS]}")
+        raise ValueError(
+            f"no attention {config.attention!r} in {__file__}: use {[*VARIANTS]}, or first import "
+            "the file that adds it, such as kvgpt.variants"
+        )

@@ -21,6 +21,7 @@ from kvgpt.batch import batch
 from kvgpt.batch.blocks import BlockManager, Sequence
 from kvgpt.batch.scheduler import Job, Scheduler
 from kvgpt.cache.describe import measure
+from kvgpt.cache.kinds import Kind
 from kvgpt.common.console import facts, note
 from kvgpt.common.device import device_name, dtype_name
 from kvgpt.load import load
@@ -31,14 +32,15 @@ Chat = tuple[list[int], int]  # a prompt, and how many tokens its answer turns o
 
 
 def scheduling_microseconds(count: int) -> float:
-    rng, scheduler = random.Random(0), Scheduler(BlockManager(512, 16), 256, 512)
+    blocks = BlockManager([Kind(block_size=16)], [512], copy=lambda _: None)
+    rng, scheduler = random.Random(0), Scheduler(blocks, 256, 512)
     start = time.perf_counter()
     for arrival in range(count):
         prompt = rng.choices(range(1000), k=rng.randint(20, 200))
         scheduler.add(Job(arrival, [Sequence(prompt)], len(prompt) + rng.randint(10, 100)))
     while scheduler.running or scheduler.waiting:
         list(scheduler.prefills())
-        for job in scheduler.decodes()[0]:
+        for job in scheduler.decodes():
             (sequence,) = job.sequences
             scheduler.blocks.mark_stored(sequence, sequence.stored + 1)
             sequence.tokens.append(0)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvgpt.cache.describe import caching
 from kvgpt.common.console import note, progress, quiet
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
@@ -16,7 +17,7 @@ from kvgpt.data.corpus import Split
 from kvgpt.decoding.prefill import Reader
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.paths import Paths, choose_paths
-from kvgpt.model import GPT, GPTConfig
+from kvgpt.model import GPT, GPTConfig, keepers
 from kvgpt.tokens.tokenizer import Ids, Tokenizer
 
 TRIAL_STEPS = 4
@@ -77,8 +78,10 @@ def _stores_alike_both_ways(model: GPT, length: int, int8: bool) -> bool:
     """
     caches = [model.new_cache(1, length, int8=int8, device="cpu") for _ in range(2)]
     dtype, pos = model.embed.weight.dtype, torch.arange(length)[None]
-    for layer in {0, model.config.n_layer - 1}:
-        shapes = [(1, x.heads, length, x.width) for x in model.attentions()[layer].streams.values()]
+    places = keepers(model)
+    for attn in {*caching(model)[:1], *caching(model)[-1:]}:
+        layer = places.index(attn)
+        shapes = [(1, x.heads, length, x.width) for x in attn.streams.values()]
         streams = [torch.randn(x, generator=torch.Generator()).to(dtype) for x in shapes]
         stepped, whole = (cache.layers[layer] for cache in caches)
         whole.update(pos, *streams)

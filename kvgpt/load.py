@@ -8,13 +8,14 @@ from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_json
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.model import GPT, GPTConfig
-from kvgpt.options import Source, build
+from kvgpt.options import Source
 from kvgpt.storage import checkpoint, huggingface
 from kvgpt.storage.hf_tokenizer import import_tokenizer
 from kvgpt.storage.hub import ADAPTER, MANIFEST, adapter_error, locate
 from kvgpt.storage.manifest import read_manifest
 from kvgpt.storage.weights import count_parameters, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
+from kvgpt.variants.registry import make_config
 
 
 def run_folder(path: Path) -> Path | None:
@@ -32,7 +33,7 @@ def run_folder(path: Path) -> Path | None:
 def load_config(name: str | Path | None) -> GPTConfig:
     path = locate(name, weights=False, tokenizer=False)
     if run := run_folder(path):
-        return build(GPTConfig, read_manifest(run).model)
+        return make_config(read_manifest(run).model)
     return huggingface.import_config(read_json(path / "config.json"))
 
 

@@ -51,12 +51,17 @@ def checked(kind: type, name: str, value: object) -> Any:
         advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(hints)}"
         raise UserError(f"there is no setting {name!r}: {advice}")
     value = _plain(value)
-    if isinstance(value, str):  # one item may stand for a list of one
-        value = [value] if get_origin(_bare_hints(kind)[name]) is list else value
-    elif isinstance(value, float) and value.is_integer():  # as in 1e4, or from a spreadsheet
+    if isinstance(value, str) and get_origin(_bare_hints(kind)[name]) is list:
+        value = [value]  # one item may stand for a list of one
+    return converted(name, value, hints[name])
+
+
+def converted(name: str, value: object, hint: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, float) and value.is_integer():  # as in 1e4, or from a spreadsheet
         value = int(value)
     try:
-        return msgspec.convert(value, hints[name])
+        return msgspec.convert(value, hint)
     except msgspec.ValidationError as error:
         raise UserError(f"{name} cannot be {value!r:.60}: {error}") from None
 
@@ -140,11 +145,11 @@ class Shape(Options):
     context: Maybe[Count] = None
     """Tokens that the model reads at once."""
     attention: Maybe[str] = None
-    """A name from VARIANTS in model.py: grouped, latent or your own."""
+    """grouped, latent, sinks, shared, delta, softcap, or your own name in VARIANTS."""
     window: Maybe[Natural] = None
     """Each token sees only this many recent tokens; 0 is all of them."""
     set: list[str] = field(default_factory=list)
-    """Any other field of GPTConfig in model.py, such as --set mlp=swiglu dropout=0.1."""
+    """Any other field of GPTConfig, or setting of the variant: --set mlp=swiglu dropout=0.1."""
     architecture: Suppress[dict[str, Any]] = field(default_factory=dict)
     """Fields of GPTConfig: a config file's [model] table."""
 
@@ -410,7 +415,7 @@ class BenchOptions(Shape, Hardware):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(Shape):
-    """Test every attention variant in model.py against the contract. --attention picks one."""
+    """Test every attention variant against the contract. --attention picks one."""
 
     device: Maybe[str] = None
 

@@ -4,6 +4,7 @@ import torch
 
 from kvgpt import model as model_py
 from kvgpt.batch import batch
+from kvgpt.cache.paged import scattered
 from kvgpt.generate import generate
 from kvgpt.tokens.tokenizer import Tokenizer
 
@@ -13,6 +14,12 @@ SHAPES = [
     {"mlp": "gelu", "norm": "layer", "bias": "all", "positions": "learned", "n_kv_head": 6},
     {"n_kv_head": 1, "window": 7, "full_layers": (1,)},
 ]
+
+
+def paged_cache(model, rows, length, int8=False):
+    """Its rows as a function of how much of them is filled."""
+    pool, tables = scattered(model, rows, length, 4, int8)
+    return lambda filled: pool.view(filled, *tables)
 
 
 def ids(model, **settings):

@@ -1,9 +1,7 @@
 """Run many requests through one pool. Each step: admit, prefill a little, decode everyone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +10,18 @@ from torch import Tensor
 
 from kvgpt.batch.beams import Beams
 from kvgpt.batch.blocks import BlockManager, Sequence
+from kvgpt.batch.budget import Demand, divide, pool_bytes
 from kvgpt.batch.passes import into_passes, padded_rows
 from kvgpt.batch.requests import Request, parse_requests
 from kvgpt.batch.scheduler import Job, Scheduler
 from kvgpt.batch.stats import Stats
-from kvgpt.cache.describe import measure
+from kvgpt.cache.describe import growth, longest_that_matters
+from kvgpt.cache.kinds import sort_into_kinds
 from kvgpt.cache.paged import Pool
 from kvgpt.common.device import free_memory, peak_memory, require_memory
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
-from kvgpt.common.units import format_bytes, parse_bytes
+from kvgpt.common.units import parse_bytes
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.context import context_limit, last_tokens, newer_half
 from kvgpt.decoding.memory import generation_bytes
@@ -30,7 +30,7 @@ from kvgpt.decoding.runner import Runner
 from kvgpt.fast.paths import choose_paths
 from kvgpt.fast.stepper import READ_IN_PLACE, widest_bucket
 from kvgpt.generate import decode_step, sample
-from kvgpt.model import GPT
+from kvgpt.model import GPT, KVCache
 from kvgpt.options import Serving, build
 from kvgpt.storage.weights import weight_bytes
 from kvgpt.tokens.tokenizer import Tokenizer
@@ -60,69 +60,77 @@ class Engine:
     ) -> None:  # fmt: skip
         self.model, self.tokenizer, self.requests = model, tokenizer, requests
         self.device, self.context = model.embed.weight.device, context_limit(model, options.context)
-        size, int8 = options.block_size, options.int8_cache
-        block_bytes = size * measure(model, 1, 1, int8)
         memory = parse_bytes(options.cache_memory or min(10**9, free_memory(self.device) // 2))
         require_memory(memory, self.device, "the pool", "lower --cache-memory")
-        count, usable, jobs = memory // block_bytes, 0, []
         reserve = min(self.context, model.config.context) if options.reserve else 0
         self.results = {(row["index"], row["sample"]): row for row in finished}
         self.work: dict[int, tuple[int, int, Completion, Beams | None]] = {}  # by arrival
-        for index, request in enumerate(requests):
-            prompt, settings = tokenizer.encode_prompt(request.prompt), request.settings
-            total = len(prompt) + settings.max_new_tokens - 1  # the last token is never fed
-            longest, width = min(total, self.context), settings.num_beams
-            shared = (len(prompt) - 1) // size if total <= self.context else 0
-            needed = width * math.ceil(max(1, longest, reserve) / size) - (width - 1) * shared
-            if needed > count:
-                raise UserError(
-                    f"{request.name} needs {needed:,} blocks, and the pool has {count:,}: raise "
-                    f"--cache-memory to {needed * block_bytes} "
-                    f"({format_bytes(needed * block_bytes)})"
-                )
-            if reserve and width > 1:
-                raise UserError(
-                    "beams share blocks, which --reserve switches off: drop one of them"
-                )
-            for number in range(settings.num_samples):  # samples find their prompt by its blocks
-                if (index, number) not in self.results:
-                    ends = () if settings.ignore_eos else tokenizer.eos_ids
-                    beams = Beams(width, settings.max_new_tokens, ends) if width > 1 else None
-                    fitting = Sequence(last_tokens(prompt, self.context, tokenizer))
-                    job = Job(len(self.work), [fitting], longest, width)
-                    completion = Completion(prompt, tokenizer, settings, number)
-                    self.work[job.arrival] = index, number, completion, beams
-                    if not completion.finish_reason:
-                        jobs.append(job)
-                        usable += width * math.ceil(max(longest, reserve) / size)
+        jobs: list[Job] = []
+        demands = [self.plan(index, reserve, jobs) for index in range(len(requests))]
 
-        count = min(count, max(1, usable))  # with more, some blocks could never be used
-        windows = [attn.window for attn in model.attentions()]
-        window = max(windows) if all(windows) and not options.reserve else 0
-        self.blocks = BlockManager(count, size, window)
-        self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
-        for job in jobs:
-            self.scheduler.add(job)
+        # The pool.
+        int8 = options.int8_cache
         self.longest = max((job.longest for job in jobs), default=1)
-        rows = min(options.max_running, count, sum(job.width for job in jobs))
+        kinds = sort_into_kinds(model, max(self.longest, reserve), options.block_size, int8)
+        counts = divide(memory, kinds, demands, options.max_running)
+        rows = min(options.max_running, *counts, sum(job.width for job in jobs))
         longest_prompt = max((len(job.sequences[0].tokens) for job in jobs), default=1)
         chunk = min(longest_prompt, chunk_size(model))
         working = generation_bytes(model, rows, chunk, self.longest, copied=True)
-        self.estimate = count * block_bytes + working
+        self.estimate = pool_bytes(kinds, counts) + working
         require_memory(self.estimate, self.device, "this batch", "lower --cache-memory")
-        self.pool = Pool(model, count, size, int8)
+        self.pool = Pool(model, kinds, counts, int8)
+
+        self.blocks = BlockManager(kinds, counts, self.pool.copy)
+        self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
+        for job in jobs:
+            self.scheduler.add(job)
 
         lengths = [row.remaining for _, _, row, _ in self.work.values()]
         steps = max([sum(lengths) // options.max_running, *lengths])  # at the least
         paths = choose_paths(model, options.compile, steps, paged=True)
-        self.runner = Runner(model, tokenizer, options, decode_step, self.pool, paths, self.longest)
+        limit = longest_that_matters(model, self.longest)
+        self.runner = Runner(model, tokenizer, options, decode_step, self.pool, paths, limit)
 
-    def tables(self, sequences: list[Sequence], length: int) -> Tensor:
-        """Each one's blocks, as far as they hold its first `length` positions."""
-        tables = np.zeros((len(sequences), self.blocks.blocks_for(length)), np.int64)
-        for row, sequence in zip(tables, sequences, strict=True):
-            row[: len(sequence.blocks)] = sequence.blocks[: len(row)]
-        return torch.from_numpy(tables).to(self.device)
+    def plan(self, index: int, reserve: int, jobs: list[Job]) -> Demand:
+        """Add a job for each sample of this request that is still to be run."""
+        request, tokenizer, before = self.requests[index], self.tokenizer, len(jobs)
+        prompt, settings = tokenizer.encode_prompt(request.prompt), request.settings
+        total = len(prompt) + settings.max_new_tokens - 1  # the last token is never fed
+        longest, width = min(total, self.context), settings.num_beams
+        if reserve and width > 1:
+            raise UserError("beams share blocks, which --reserve switches off: drop one of them")
+        for number in range(settings.num_samples):  # a sample finds the prompt as any prefix is
+            if (index, number) not in self.results:
+                ends = () if settings.ignore_eos else tokenizer.eos_ids
+                beams = Beams(width, settings.max_new_tokens, ends) if width > 1 else None
+                fitting = Sequence(last_tokens(prompt, self.context, tokenizer))
+                job = Job(len(self.work), [fitting], longest, width)
+                completion = Completion(prompt, tokenizer, settings, number)
+                self.work[job.arrival] = index, number, completion, beams
+                if not completion.finish_reason:
+                    jobs.append(job)
+        common = len(prompt) - 1 if total <= self.context else 0
+        return Demand(request.name, max(1, longest, reserve), width, common, len(jobs) - before)
+
+    def tables(self, sequences: list[Sequence], length: int) -> list[Tensor]:
+        """For each kind, each one's blocks, as far as they hold its first `length` positions."""
+        tables = []
+        for number, count in enumerate(self.blocks.blocks_for(length)):
+            table = np.zeros((len(sequences), count), np.int64)
+            for row, sequence in zip(table, sequences, strict=True):
+                blocks = sequence.tables[number]
+                row[: len(blocks)] = blocks[:count]
+            tables.append(torch.from_numpy(table).to(self.device))
+        return tables
+
+    def prefill(self, sequence: Sequence, end: int) -> None:
+        tables = self.tables([sequence], end)
+
+        def cache_for(length: int) -> KVCache:
+            return self.pool.view(length, *tables)
+
+        self.runner.reader.read(cache_for, sequence.tokens[sequence.stored : end], sequence.stored)
 
     def decode(self, sequences: list[Sequence]) -> Tensor:
         """The next logits of every sequence, in their order."""
@@ -144,7 +152,7 @@ class Engine:
         inputs = torch.tensor([[s.tokens[-1], s.stored] for s in rows], device=self.device)
         filled = max(s.stored for s in rows) + 1
         tables = self.tables(rows, min(widest_bucket(filled), self.longest))
-        logits = self.runner.stepper(filled, inputs[:, :1], inputs[:, 1:], tables)
+        logits = self.runner.stepper(filled, inputs[:, :1], inputs[:, 1:], *tables)
         return self.runner.usable(logits[: len(sequences)])
 
     def advance(self, jobs: list[Job], logits: Tensor) -> None:
@@ -200,13 +208,11 @@ class Engine:
             finish(arrival)  # it asked for no tokens
         while scheduler.running or scheduler.waiting:
             for sequence, end in scheduler.prefills():
-                cache_for = partial(self.pool.view, tables=self.tables([sequence], end))
-                self.runner.reader.read(cache_for, sequence.tokens[:end], sequence.stored)
+                self.prefill(sequence, end)
                 stats.prefill_tokens += end - sequence.stored
-            jobs, copies = scheduler.decodes()
+            jobs = scheduler.decodes()
             stats.step()
             if jobs:
-                self.pool.copy(copies)
                 logits = self.decode([sequence for job in jobs for sequence in job.sequences])
                 self.advance(jobs, logits)
                 stats.warmup_seconds = self.runner.stepper.warmup_seconds
@@ -229,7 +235,8 @@ class Engine:
         return stats.as_json() | {
             "completions": [self.results[key] for key in sorted(self.results)],
             "cache_bytes_allocated": self.pool.memory.nbytes,
-            "blocks": self.blocks.count,
+            "cache_growth": growth(self.model, self.pool.int8),
+            "blocks": sum(blocks.count for blocks in self.blocks.each),
             **self.runner.paths_as_json(),
             "peak_memory_bytes": peak_memory(self.device),
             "estimated_memory_bytes": weight_bytes(self.model) + self.estimate,

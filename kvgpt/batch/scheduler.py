@@ -5,14 +5,18 @@ oldest is therefore never held up for ever, and so, in turn, nor is any other.
 """
 
 import heapq
+import operator
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvgpt.batch.blocks import BlockManager, Sequence
+from kvgpt.cache.kinds import Kind
+from kvgpt.cache.paged import Copy
 from kvgpt.common.prefix import common_prefix
 
 HEADROOM = 4  # blocks kept free for each running sequence to grow into
+SHORTEST_SNAPSHOT = 16  # tokens
 
 
 @dataclass(order=True)
@@ -36,6 +40,9 @@ class Scheduler:
         self.running: list[Job] = []  # oldest first
         self.paused: set[int] = set()
         self.preemptions = 0
+        # Rings and states are written over, so nobody can find a prefix in their blocks. Instead,
+        # a copy is set aside at the point up to which the next request is the same.
+        self.snapshot: Sequence | None = None
 
     def add(self, job: Job) -> None:
         heapq.heappush(self.waiting, job)
@@ -54,24 +61,32 @@ class Scheduler:
         while budget and (job := unready.pop(0) if unready else self._admit()):
             for sequence in job.sequences:
                 end = min(len(sequence.tokens) - 1, sequence.stored + budget)
-                if end > sequence.stored:
-                    budget -= end - sequence.stored
+                budget -= end - sequence.stored
+                if sequence.stored < (common := self._worth_a_snapshot(sequence)) <= end:
+                    yield sequence, common
+                    self.blocks.mark_stored(sequence, common)
+                    self._take_snapshot(sequence)
+                if sequence.stored < end:
                     yield sequence, end
                     self.blocks.mark_stored(sequence, end)
 
-    def decodes(self) -> tuple[list[Job], list[tuple[int, int]]]:
-        """The jobs that take a token now, and the blocks to copy before they do."""
+    def decodes(self) -> list[Job]:
+        """The jobs that take a token now. Each has a slot of its own for it."""
         jobs, copies = [], []
         for job in self.running:  # pausing shortens this list from its far end
             if job.ready and (needed := self._make_room(job)) is not None:
                 jobs.append(job)
                 copies += needed
-        return jobs, copies
+        self.blocks.copy(copies)
+        return jobs
 
-    def _make_room(self, job: Job) -> list[tuple[int, int]] | None:
+    def _make_room(self, job: Job) -> list[Copy] | None:
         copies = []
         for sequence in job.sequences:
-            while self.blocks.must_take(sequence) and not self.blocks.free:
+            while not self.blocks.can_write(sequence):
+                if self.snapshot:
+                    self._drop_snapshot()
+                    continue
                 newest = self.running[-1]
                 self.remove(newest)  # its tokens are kept, and its cache is computed again later
                 self.add(newest)
@@ -82,36 +97,93 @@ class Scheduler:
             copies += self.blocks.make_writable(sequence)
         return copies
 
-    def _growth(self, job: Job) -> int:
+    def _worth_a_snapshot(self, sequence: Sequence) -> int:
+        """How many of its tokens the next request begins with, if that is a good part of it."""
+        if self.blocks.finds_prefixes or self.reserve or not self.waiting:
+            return 0
+        following = self.waiting[0].sequences[0].tokens
+        common = min(common_prefix(sequence.tokens, following), len(following) - 1)
+        common = min(common, len(sequence.tokens) - 1)
+        return common if common >= max(SHORTEST_SNAPSHOT, len(following) // 4) else 0
+
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        self._drop_snapshot()
+        blocks, stored = self.blocks, sequence.stored
+        if blocks.has_free(_less(blocks.blocks_for(stored), blocks.lasting(stored))):
+            self.snapshot = Sequence(sequence.tokens[:stored])
+            blocks.start_from(sequence, self.snapshot)
+
+    def _drop_snapshot(self) -> None:
+        if self.snapshot:
+            self.blocks.release(self.snapshot)
+        self.snapshot = None
+
+    def _growth(self, job: Job, kind: Kind) -> int:
         """The blocks that it may soon take. A newcomer that took them would only be paused."""
-        blocks, length = self.blocks, len(job.sequences[0].tokens)
-        soon = min(job.longest, length + HEADROOM * blocks.size)
-        more = blocks.blocks_for(soon) - blocks.blocks_for(max(length, self.reserve))
-        if blocks.window:  # past its window, it gives back a block for each that it takes
-            more = min(more, max(1, blocks.blocks_for(blocks.window - length) + 1))
+        length = len(job.sequences[0].tokens)
+        soon = min(job.longest, length + HEADROOM * kind.block_size)
+        more = kind.blocks_for(soon) - kind.blocks_for(max(length, self.reserve))
         return job.width * max(0, more)
+
+    def _fits(self, job: Job, needed: list[int]) -> bool:
+        """Beside those that are running."""
+        jobs = [*self.running, job]
+        if sum(each.width for each in jobs) > self.max_rows:
+            return False
+        growth = [sum(self._growth(each, kind) for each in jobs) for kind in self.blocks.kinds]
+        return self.blocks.has_free(list(map(operator.add, needed, growth)))
 
     def _admit(self) -> Job | None:
         if not self.waiting:
+            self._drop_snapshot()
             return None
-        blocks, job = self.blocks, self.waiting[0]
-        first, *others = job.sequences
-        known = [] if self.reserve else blocks.known_prefix(first)
-        common = [common_prefix(first.tokens[:-1], s.tokens) // blocks.size for s in others]
-        length = max(len(first.tokens), self.reserve)
-        needed = len(job.sequences) * blocks.blocks_for(length) - sum(common)
-        needed -= sum(blocks.holders[block] > 0 for block in known)
-        jobs = [*self.running, job]
-        if self.running and (
-            needed + sum(map(self._growth, jobs)) > len(blocks.free)
-            or sum(j.width for j in jobs) > self.max_rows
-        ):
+        job = self.waiting[0]
+        length = max(len(job.sequences[0].tokens), self.reserve)
+        needed = [len(job.sequences) * count for count in self.blocks.blocks_for(length)]
+        start = self._start_in_blocks if self.blocks.finds_prefixes else self._start_from_snapshot
+        if not start(job, length, needed):
             return None
-        blocks.share(first, known, len(known) * blocks.size)
-        blocks.grow(first, length)
-        for sequence, count in zip(others, common, strict=True):  # beams, after a pause
-            blocks.share(sequence, first.blocks[:count], count * blocks.size)
-            blocks.grow(sequence, length)
         insort(self.running, heapq.heappop(self.waiting))
         self.paused.discard(job.arrival)
         return job
+
+    def _start_in_blocks(self, job: Job, length: int, needed: list[int]) -> bool:
+        """If it fits, give it its blocks, beginning with any that hold its start already."""
+        blocks, size = self.blocks, self.blocks.kinds[0].block_size
+        first, *others = job.sequences
+        known = [] if self.reserve else blocks.known_prefix(first)
+        common = [common_prefix(first.tokens[:-1], s.tokens) // size for s in others]
+        spared = sum(common) + sum(blocks.each[0].holders[block] > 0 for block in known)
+        if self.running and not self._fits(job, _less(needed, [spared])):
+            return False
+        blocks.share(first, [known], len(known) * size)
+        blocks.grow(first, length)
+        for sequence, count in zip(others, common, strict=True):  # beams, after a pause
+            blocks.share(sequence, [first.tables[0][:count]], count * size)
+            blocks.grow(sequence, length)
+        return True
+
+    def _start_from_snapshot(self, job: Job, length: int, needed: list[int]) -> bool:
+        """Likewise, beginning with the snapshot if that is of its start."""
+        blocks = self.blocks
+        if self.snapshot:
+            prefix = self.snapshot.tokens
+            spared = [len(job.sequences) * count for count in blocks.lasting(len(prefix))]
+            begins_so = all(s.tokens[:-1][: len(prefix)] == prefix for s in job.sequences)
+            if begins_so and (self.running or blocks.has_free(_less(needed, spared))):
+                needed = _less(needed, spared)
+            else:
+                self._drop_snapshot()
+        if self.running and not self._fits(job, needed):
+            return False
+        for sequence in job.sequences:
+            if self.snapshot:
+                blocks.start_from(self.snapshot, sequence)
+            else:
+                blocks.share(sequence, [[] for _ in blocks.kinds], 0)
+            blocks.grow(sequence, length)
+        return True
+
+
+def _less(counts: list[int], spared: list[int]) -> list[int]:
+    return list(map(operator.sub, counts, spared))

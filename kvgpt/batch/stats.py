@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvgpt.batch.scheduler import Scheduler
+from kvgpt.cache.layout import growth_rows
 from kvgpt.common.console import facts, gauge
 from kvgpt.common.units import format_bytes
 from kvgpt.fast.coverage import path_rows
@@ -24,7 +25,7 @@ class Stats:
     first_token: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
     last_token: dict[int, float] = field(default_factory=dict)  # by running job
-    # In blocks, added up over the steps:
+    # In bytes, added up over the steps:
     in_use: int = 0
     unshared: int = 0  # what would be in use without sharing
     empty: float = 0
@@ -44,13 +45,22 @@ class Stats:
         blocks, running = self.scheduler.blocks, self.scheduler.running
         sequences = [sequence for job in running for sequence in job.sequences]
         self.peak = max(self.peak, len(running))
-        self.in_use += blocks.count - len(blocks.free)
-        self.unshared += sum(len(s.blocks) - s.dropped for s in sequences)
-        self.empty += sum(max(0, len(s.blocks) - len(s.tokens) / blocks.size) for s in sequences)
+        self.in_use += self.bytes_in_use()
+        for number, kind in enumerate(blocks.kinds):
+            taken = sum(len(s.tables[number]) for s in sequences)
+            filled = sum(kind.held(len(s.tokens)) for s in sequences) / kind.block_size
+            self.unshared += taken * kind.block_bytes
+            self.empty += max(0, taken - filled) * kind.block_bytes
+
+    def bytes_in_use(self) -> int:
+        each = self.scheduler.blocks.each
+        return sum((x.count - len(x.free)) * x.kind.block_bytes for x in each)
 
     def meter(self) -> str:
         s = self.scheduler
-        full = 1 - len(s.blocks.free) / s.blocks.count
+        full = self.bytes_in_use() / max(
+            1, sum(x.count * x.kind.block_bytes for x in s.blocks.each)
+        )
         return (
             f"pool {gauge(full)} {full:.0%} | {len(s.running)} running, "
             f"{len(s.waiting) - len(s.paused)} waiting, {len(s.paused)} paused, "
@@ -73,7 +83,7 @@ class Stats:
             "peak_concurrency": self.peak,
             "preemptions": self.scheduler.preemptions,
             "wasted_share": self.empty / max(self.in_use, 1),
-            "saved_by_sharing": 1 - self.in_use / self.unshared if self.unshared else 0.0,
+            "saved_by_sharing": max(0.0, 1 - self.in_use / self.unshared) if self.unshared else 0.0,
         }
 
 
@@ -91,6 +101,7 @@ def summary(r: dict[str, Any]) -> str:
     return facts(
         [
             ("pool", f"{format_bytes(r['cache_bytes_allocated'])} in {r['blocks']:,} blocks"),
+            *growth_rows(r["cache_growth"]),
             (
                 "throughput",
                 f"{r['tokens']:,} tokens in {r['seconds']:.1f} s: {r['tokens_per_second']:,.0f}/s",

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from kvgpt.common.errors import UserError
 
+STATE_BYTES = 2 * 4  # for each number of a State, which is kept twice and in fp32
+
 
 def head_kind(n_head: int, n_kv_head: int) -> str:
     return "MHA" if n_kv_head == n_head else "MQA" if n_kv_head == 1 else "GQA"
@@ -63,13 +65,17 @@ class Layout:
     parameters: int | None = None
     weight_bytes: int | None = None
     weights_estimated: bool = True
-    variant: str = ""  # the name of a user's own attention class
+    variant: str = ""  # the name of any attention class but model.py's two
+    states: list[tuple[str, int]] = field(default_factory=list)  # each one's name and numbers
 
     @classmethod
-    def of_run(cls, layers: list[Layer], attention: str) -> "Layout":
+    def of_run(
+        cls, layers: list[Layer], states: list[tuple[str, int]], n_layer: int, attention: str
+    ) -> "Layout":
         """For one of our own models, whose config names its `attention` class."""
         variant = "" if attention in ("grouped", "latent") else attention
-        return cls([layer for layer in layers if layer.streams], len(layers), variant=variant)
+        caching = [layer for layer in layers if layer.streams]
+        return cls(caching, n_layer, variant=variant, states=states)
 
     def description(self) -> str:
         """Such as "GQA (8 query heads, 2 KV), window of 32 in 3 of 4 layers"."""
@@ -80,7 +86,10 @@ class Layout:
         else:
             text = f"{self.kind} ({first.q_heads} query heads, {first.kv_heads} KV)"
         if windows := [layer.window for layer in self.layers if layer.window]:
-            text += f", window of {max(windows)} in {len(windows)} of {self.n_layer} layers"
+            kept = f"at most {max(windows)} tokens" if self.variant else f"window of {max(windows)}"
+            text += f", {kept} in {len(windows)} of {self.n_layer} layers"
+        elif len(self.layers) < self.n_layer:
+            text += f", with keys and values in {len(self.layers)} of {self.n_layer} layers"
         return text
 
     @property
@@ -91,8 +100,31 @@ class Layout:
         heads = "MLA" if first.latent else head_kind(first.q_heads, first.kv_heads)
         return "hybrid" if self.hybrid else heads
 
+    @property
+    def fixed_bytes(self) -> int:
+        """What each chat takes before its first token."""
+        return STATE_BYTES * sum(numbers for _, numbers in self.states)
+
+    def token_bytes(self, number: int, scale: int = 0) -> int:
+        """What a token adds, until the windows are full."""
+        return sum(layer.token_bytes(number, scale) for layer in self.layers)
+
+    def endless_bytes(self, number: int, scale: int = 0) -> int:
+        """What a token still adds after that."""
+        return sum(layer.token_bytes(number, scale) for layer in self.layers if not layer.window)
+
     def sequence_bytes(self, tokens: int, number: int, scale: int = 0) -> int:
-        return sum(layer.token_bytes(number, scale) * layer.held(tokens) for layer in self.layers)
+        held = sum(layer.token_bytes(number, scale) * layer.held(tokens) for layer in self.layers)
+        return held + self.fixed_bytes
+
+    def growth(self, number: int, scale: int = 0) -> dict[str, int]:
+        """For a report: a chat takes `fixed`, up to `windows`, and `growing` for every token."""
+        windows = (layer.token_bytes(number, scale) * layer.window for layer in self.layers)
+        return {
+            "growing": self.endless_bytes(number, scale),
+            "windows": sum(windows),
+            "fixed": self.fixed_bytes,
+        }
 
     def longest(self, budget: int, number: int, scale: int = 0) -> int | None:
         """The most tokens that one sequence can have in `budget` bytes. None: any number."""
@@ -119,10 +151,34 @@ class Layout:
                 named = zip(layer.names, layer.streams, strict=False)
                 names = ", ".join(name for name, shape in named if shape == (heads, width))
                 streams = f"{copies} ({names})" if names else copies
-                kept = f" (the last {layer.window:,} tokens)" if layer.window else ""
+                kept = f" (at most {layer.window:,} tokens)" if layer.window else ""
                 what = "latent" if layer.latent else "KV heads"
                 vector = f"{width} wide x {number} bytes"
                 if scale:
                     vector = f"({width} wide x {number} byte + {scale} for the scale)"
                 terms.append(f"{streams} x {count} layers{kept} x {heads} {what} x {vector}")
         return " + ".join(terms) or "no layer has a KV cache"
+
+    def fixed_formula(self) -> str:
+        """Such as "(3 x 512 (memory) + 3 x 96 (inputs)) numbers x 2 slots x 4 bytes"."""
+        terms = [
+            f"{n} x {numbers:,} ({name})" for (name, numbers), n in Counter(self.states).items()
+        ]
+        return f"({' + '.join(terms)}) numbers x 2 slots x 4 bytes"
+
+
+def growth_in_words(growth: dict[str, int]) -> str:
+    """What `Layout.growth` gives, in a line."""
+    parts = [f"{growth['growing']:,} bytes for every token"] if growth["growing"] else []
+    if growth["windows"]:
+        parts.append(f"up to {growth['windows']:,} bytes in windows")
+    if growth["fixed"]:
+        parts.append(f"{growth['fixed']:,} bytes fixed")
+    return " + ".join(parts) or "nothing"
+
+
+def growth_rows(growth: dict[str, int] | None) -> list[tuple[str, str]]:
+    """For a report, where there is more to say than its bytes for each token."""
+    if not growth or not (growth["windows"] or growth["fixed"]):
+        return []
+    return [("a chat keeps", growth_in_words(growth))]

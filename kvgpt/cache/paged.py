@@ -1,36 +1,47 @@
-"""A pool of blocks, which model.py sees as an ordinary cache through each row's block table."""
+"""A pool of blocks, which model.py sees as an ordinary cache through each row's block tables."""
 
 import torch
 from torch import Tensor
 
 from kvgpt.cache.describe import describe, number_bytes
+from kvgpt.cache.kinds import Kind, sort_into_kinds
 from kvgpt.common.allocation import in_one_block
 from kvgpt.common.device import scratch_budget
-from kvgpt.model import GPT, Int8Cache, KVCache, LayerCache, read_stream
+from kvgpt.model import (
+    GPT,
+    Attention,
+    Int8Cache,
+    KVCache,
+    LayerCache,
+    RingCache,
+    State,
+    StateCache,
+    keepers,
+    read_stream,
+)
+
+Copy = tuple[int, int, int]  # a kind's number, and its source and target blocks
 
 
 class PagedLayer(LayerCache):
-    """Its buffers are one long row. `slots` (B, S) says where each row's positions are in it."""
+    """Its buffers are one long row. `slots` (B, S) says where each row's slots are in it."""
 
     def __init__(self, buffers: list[Tensor], slots: Tensor) -> None:
-        super().__init__(buffers)
+        self.buffers = buffers
         self.slots = slots
 
     @property
     def length(self) -> int:
         return self.slots.shape[1]
 
-    def update(self, pos: Tensor, *new: Tensor) -> tuple[list[Tensor], Tensor]:
-        _, key_pos = super().update(pos, *new)
+    def read(self) -> list[Tensor]:
         # With a buffer's heads laid end to end, a table says where each head of each row is.
-        total = self.buffers[0].shape[2]
+        total, device = self.buffers[0].shape[2], self.slots.device
         tables = {
-            heads: self.slots[:, None] + total * torch.arange(heads, device=pos.device)[:, None]
+            heads: self.slots[:, None] + total * torch.arange(heads, device=device)[:, None]
             for heads in {buffer.shape[1] for buffer in self.buffers}
         }
-        return [
-            read_stream(x.flatten(0, 2), table=tables[x.shape[1]]) for x in self.buffers
-        ], key_pos
+        return [read_stream(x.flatten(0, 2), table=tables[x.shape[1]]) for x in self.buffers]
 
     def write(self, slots: Tensor, new: tuple[Tensor, ...]) -> None:
         only_row, places = torch.zeros_like(slots), self.slots.gather(1, slots)
@@ -38,29 +49,68 @@ class PagedLayer(LayerCache):
             buffer[only_row, :, places] = x.transpose(1, 2).to(buffer.dtype)
 
 
+class PagedRing(RingCache, PagedLayer):
+    """A row goes round and round in its own blocks."""
+
+    def __init__(self, buffers: list[Tensor], slots: Tensor, rule: Attention) -> None:
+        super().__init__(buffers, rule)
+        self.slots = slots
+
+
+class PagedState(StateCache):
+    """Each row has one block, which is a row of the buffer."""
+
+    def __init__(self, buffer: Tensor, blocks: Tensor) -> None:
+        super().__init__([buffer.view(-1, 1, 2, buffer.shape[-1])])
+        self.blocks = blocks
+
+    def rows(self, pos: Tensor) -> Tensor:
+        return self.blocks
+
+
 class Pool:
-    def __init__(self, model: GPT, blocks: int, block_size: int, int8: bool = False) -> None:
-        self.block_size, self.int8 = block_size, int8
+    def __init__(
+        self, model: GPT, kinds: list[Kind], counts: list[int], int8: bool = False
+    ) -> None:
+        """It has `counts[i]` blocks of `kinds[i]`."""
+        self.kinds, self.int8, self.keepers = kinds, int8, keepers(model)
         self.device = model.embed.weight.device
         layers = model.new_cache(1, 1, int8=int8).layers
-        one_slot = [x for layer in layers for x in layer.buffers]
-        buffers = iter(in_one_block([x.expand(-1, -1, blocks * block_size, -1) for x in one_slot]))
+        slots = {
+            place: count * kind.block_size
+            for kind, count in zip(kinds, counts, strict=True)
+            for place in kind.layers
+        }
+        wanted = [
+            x[:, :, :1].expand(-1, -1, slots[place], -1)
+            for place, layer in enumerate(layers)
+            for x in layer.buffers
+        ]
+        buffers = iter(in_one_block(wanted))
         self.memory = KVCache([LayerCache([next(buffers) for _ in x.buffers]) for x in layers])
 
         # What a step needs for each slot that it reads.
         described = describe(model).layers
-        self.index_bytes = 8 * (max(layer.kv_heads for layer in described) + 8)
-        self.copy_bytes = max(layer.token_bytes(*number_bytes(model)) for layer in described)
-        if int8:  # it is gathered, and then expanded
-            self.copy_bytes += max(x.token_bytes(*number_bytes(model, int8)) for x in described)
+        self.index_bytes = 8 * (max((layer.kv_heads for layer in described), default=0) + 8)
+        forms = [number_bytes(model, x) for x in {False, int8}]  # 8 bits are then expanded too
+        self.copy_bytes = sum(max((x.token_bytes(*f) for x in described), default=0) for f in forms)
 
-    def view(self, length: int, tables: Tensor) -> KVCache:
-        """The first `length` positions of the rows whose block tables are `tables` (B, blocks)."""
-        within = torch.arange(self.block_size, device=tables.device)
-        slots = (tables[:, :, None] * self.block_size + within).flatten(1)
-        slots = slots[:, :length].contiguous()
-        layers = [PagedLayer(layer.buffers, slots) for layer in self.memory.layers]
-        return KVCache([Int8Cache(layer) if self.int8 else layer for layer in layers])
+    def view(self, length: int, *tables: Tensor) -> KVCache:
+        """The first `length` positions of some rows. Each kind has a table, (B, blocks)."""
+        layers = list(self.memory.layers)
+        for kind, table in zip(self.kinds, tables, strict=True):
+            within = torch.arange(kind.block_size, device=table.device)
+            slots = (table[:, :, None] * kind.block_size + within).flatten(1)
+            slots = slots[:, : kind.held(length)].contiguous()
+            for place in kind.layers:
+                keeper, buffers = self.keepers[place], layers[place].buffers
+                if isinstance(keeper, State):
+                    layers[place] = PagedState(buffers[0], table)
+                    continue
+                wraps = kind.held(length) < length
+                layer = PagedRing(buffers, slots, keeper) if wraps else PagedLayer(buffers, slots)
+                layers[place] = Int8Cache(layer) if self.int8 else layer
+        return KVCache(layers)
 
     def slots_per_pass(self, copied: bool) -> int:
         """The most that rows x length may be in a step, so that its scratch memory is bounded.
@@ -74,9 +124,22 @@ class Pool:
         recordings = 4 if self.device.type == "cpu" else 2
         return scratch_budget(self.device) // (recordings * self.index_bytes)
 
-    def copy(self, pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            sources, targets = torch.tensor(pairs, device=self.device).T
-            for buffer in (x for layer in self.memory.layers for x in layer.buffers):
-                blocks = buffer.unflatten(2, (-1, self.block_size))
-                blocks[:, :, targets] = blocks[:, :, sources]
+    def copy(self, copies: list[Copy]) -> None:
+        for number, kind in enumerate(self.kinds):
+            if pairs := [pair for its_kind, *pair in copies if its_kind == number]:
+                sources, targets = torch.tensor(pairs, device=self.device).T
+                for place in kind.layers:
+                    for buffer in self.memory.layers[place].buffers:
+                        blocks = buffer.unflatten(2, (-1, kind.block_size))
+                        blocks[:, :, targets] = blocks[:, :, sources]
+
+
+def scattered(
+    model: GPT, rows: int, length: int, block_size: int, int8: bool = False
+) -> tuple[Pool, list[Tensor]]:
+    """For tests: a pool with just the room for these rows, and tables that are out of order."""
+    kinds = sort_into_kinds(model, length, block_size, int8)
+    counts = [rows * kind.blocks_for(length) for kind in kinds]
+    pool = Pool(model, kinds, counts, int8)
+    tables = [torch.arange(count, device=pool.device).flip(0).view(rows, -1) for count in counts]
+    return pool, tables

@@ -25,6 +25,27 @@ Result = dict[str, Any]
 Command = Callable[[list[str], bool], Result]  # (arguments, whether to print for people)
 # Flags that take several values.
 LISTS = ("--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads")
+FOR_EVERY_COMMAND = (
+    "With --json, stdout is one JSON object. --variant-file FILE first runs a Python file of "
+    "yours that adds an attention variant."
+)
+
+
+def _with_variant_files(args: list[str]) -> list[str]:
+    """Run each --variant-file, and return the other arguments."""
+    others: list[str] = []
+    remaining = iter(args)
+    for arg in remaining:
+        flag, equals, value = arg.partition("=")
+        if flag not in ("--variant-file", "--variant_file"):
+            others.append(arg)
+            continue
+        if not (name := value if equals else next(remaining, "")) or name.startswith("--"):
+            raise UserError("--variant-file needs the name of a Python file")
+        from kvgpt.variants.registry import run_variant_file
+
+        run_variant_file(Path(name))
+    return others
 
 
 def _gather_lists(args: list[str]) -> list[str]:
@@ -54,7 +75,7 @@ def parse(kind: type[T], args: list[str], default: T | None = None) -> T:
         kind,
         prog=f"kvgpt {_command_name(kind)}",
         args=_gather_lists(args),
-        description=f"{kind.__doc__}\n\nWith --json, stdout is one JSON object.",
+        description=f"{kind.__doc__}\n\n{FOR_EVERY_COMMAND}",
         default=tyro.MISSING_NONPROP if default is None else default,
         config=(tyro.conf.DisallowNone,),
     )
@@ -179,7 +200,7 @@ COMMANDS: dict[str, tuple[Command, str]] = {
     "export": (_export, "write a folder that transformers loads"),
     "size": (_size, "size any model's cache, and see how many chats fit"),
     "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
-    "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant in model.py"),
+    "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant"),
     "compare": (_reporting(o.CompareOptions, "lab.compare"), "train variants side by side"),
     "convert": (
         _reporting(o.ConvertOptions, "convert.command"),
@@ -206,7 +227,8 @@ def run(args: list[str]) -> int:
         return 0 if asked else 2
     as_json = "--json" in args
     try:
-        result = COMMANDS[args[0]][0]([arg for arg in args[1:] if arg != "--json"], not as_json)
+        own = _with_variant_files([arg for arg in args[1:] if arg != "--json"])
+        result = COMMANDS[args[0]][0](own, not as_json)
         if as_json and result:
             print(json.dumps(result))
         sys.stdout.flush()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kvgpt.cache.layout import Layout
+from kvgpt.cache.layout import Layout, growth_rows
 from kvgpt.common.console import facts, printable, table
 from kvgpt.common.units import format_bytes
 from kvgpt.options import SizeOptions
@@ -16,14 +16,21 @@ def both(count: float) -> str:
 
 def side_by_side(names: list[str], answers: list[dict[str, Any]], tokens: list[int]) -> str:
     fits = any(a["sequences"] is not None for a in answers)
-    header = ["", "kind", "KV heads", "bytes per token", "tokens", "per chat"] + ["chats"] * fits
-    rows = [
-        [name, a["kind"], a["kv_heads"], f"{a['bytes_per_token']:,}", f"{n:,}"]
-        + [both(a["bytes_per_sequence"])]
-        + ["no limit" if a["sequences"] is None else f"{a['sequences']:,}"] * fits
-        for name, a, n in zip(names, answers, tokens, strict=True)
-    ]
-    return table(header, rows)
+    columns: dict[str, list[Any]] = {
+        "": names,
+        "kind": [a["kind"] for a in answers],
+        "KV heads": [a["kv_heads"] for a in answers],
+        "bytes per token": [f"{a['bytes_per_token']:,}" for a in answers],
+    }
+    growths = [a.get("cache_growth") for a in answers]
+    if any(growth and growth["fixed"] for growth in growths):
+        columns["fixed bytes"] = [f"{x['fixed']:,}" if x else "unknown" for x in growths]
+    columns["tokens"] = [f"{n:,}" for n in tokens]
+    columns["per chat"] = [both(a["bytes_per_sequence"]) for a in answers]
+    if fits:
+        counts = [a["sequences"] for a in answers]
+        columns["chats"] = ["no limit" if n is None else f"{n:,}" for n in counts]
+    return table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
 
 def describe(a: dict[str, Any]) -> str:
@@ -34,6 +41,9 @@ def describe(a: dict[str, Any]) -> str:
         ("per token", f"{a['formula']} = {a['bytes_per_token']:,} bytes"),
     ]
     rows += [("" if i else "from", source) for i, source in enumerate(a["sources"])]
+    if a["fixed_formula"]:
+        rows.append(("fixed", f"{a['fixed_formula']} = {a['cache_growth']['fixed']:,} bytes"))
+    rows += growth_rows(a["cache_growth"])
     rows.append(("per chat", f"{both(a['bytes_per_sequence'])} at {a['tokens']:,} tokens"))
     each = " on each GPU" if a["tp"] > 1 else ""
     if each:

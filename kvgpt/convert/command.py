@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgpt.cache.describe import attention_kind, measure
+from kvgpt.cache.describe import attention_kind, token_bytes
 from kvgpt.common.console import facts, note
 from kvgpt.common.device import choose_device
 from kvgpt.common.errors import UserError
@@ -105,7 +105,7 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     for when, which in (("before", model), ("after", converted)):
         result[f"loss_{when}"] = evaluate(which, tokenizer, held_out, context, HELD_OUT_TOKENS).loss
         result[f"attention_{when}"] = attention_kind(which)
-        result[f"cache_bytes_per_token_{when}"] = measure(which, 1, 1, dtype=torch.bfloat16)
+        result[f"cache_bytes_per_token_{when}"] = token_bytes(which, dtype=torch.bfloat16)
     # Uptraining takes its budget and its learning rates from the source's record.
     passed_on: Any = {
         k: x for k, x in training_record(source).items() if k in ("options", "tokens", "checksum")

@@ -1,5 +1,6 @@
 """The rule for a text that is longer than the model can read."""
 
+from kvgpt.cache.describe import caching, has_state
 from kvgpt.model import GPT
 from kvgpt.tokens.tokenizer import Tokenizer
 
@@ -7,8 +8,8 @@ from kvgpt.tokens.tokenizer import Tokenizer
 def context_limit(model: GPT, asked: int | None) -> int:
     """The most tokens that a row may hold."""
     config = model.config
-    windowed = all(0 < attn.window <= config.context for attn in model.attentions())
-    if windowed and config.positions == "rope" and not asked:
+    windowed = all(0 < attn.window <= config.context for attn in caching(model))
+    if windowed and not has_state(model) and config.positions == "rope" and not asked:
         return 2**62  # no token looks past its window, so the text need never be cut
     return min(asked or config.context, config.context)
 

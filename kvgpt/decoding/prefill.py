@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from kvgpt.cache.describe import longest_that_matters
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.prompts import PromptPath
 from kvgpt.model import GPT, KVCache
@@ -44,7 +45,7 @@ class Reader(PromptPath):
         """
         self.warm_up()
         while tokens.shape[1]:
-            before = max(layer.length for layer in cache_for(start).layers)  # a ring holds fewer
+            before = longest_that_matters(self.model, start)  # a ring holds fewer
             count = min(tokens.shape[1], self.chunk_at(before, len(tokens)))
             chunk, tokens = tokens[:, :count], tokens[:, count:]
             with self.kernels(chunk.numel()):
@@ -53,8 +54,8 @@ class Reader(PromptPath):
             start += count
 
     def read(self, cache_for: Callable[[int], KVCache], tokens: list[int], start: int) -> Tensor:
-        """Store one row's tokens[start:]. Returns the last one's logits, (1, vocab)."""
-        (last,) = deque(self.chunks(cache_for, self.row(tokens[start:]), start), maxlen=1)
+        """Store one row's tokens from position `start`. Returns the last logits, (1, vocab)."""
+        (last,) = deque(self.chunks(cache_for, self.row(tokens), start), maxlen=1)
         return self.logits(last[:, -1])
 
     def read_uncached(self, tokens: list[int]) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from kvgpt.cache.describe import as_mha, describe, number_bytes, row_bytes
+from kvgpt.cache.layout import growth_rows
 from kvgpt.common.console import facts, gauge
 from kvgpt.common.device import device_name, dtype_name, peak_memory
 from kvgpt.common.units import counted, format_bytes
@@ -48,7 +49,7 @@ class Report:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.row_bytes(1)
+        return self.row_bytes(1) - self.layout.fixed_bytes
 
     @property
     def cache_bytes_used(self) -> int:
@@ -72,7 +73,7 @@ class Report:
     def meter(self) -> str:
         used, allocated = self.cache_bytes_used, self.cache_bytes_allocated
         sizes = f"{format_bytes(used)} of {format_bytes(allocated)}"
-        cache = f"cache {gauge(used / allocated)} {sizes}" if self.has_cache else "no cache"
+        cache = f"cache {gauge(used / max(1, allocated))} {sizes}" if self.has_cache else "no cache"
         tokens = sum(len(row.tokens) - row.prompt_length for row in self.completions)
         rate = f"{self.decode_tokens_per_second:,.0f} tokens/s"
         return f"{tokens:,} tokens | {cache} | {rate}"
@@ -84,7 +85,8 @@ class Report:
             "attention": self.layout.description(),
             "cache_formula": f"{self.layout.formula(*self.number_bytes)} = {per_token:,} bytes",
             "cache_bytes_per_token": per_token,
-            "mha_bytes_per_token": as_mha(self.model).sequence_bytes(1, weight.itemsize),
+            "cache_growth": self.layout.growth(*self.number_bytes),
+            "mha_bytes_per_token": as_mha(self.model).token_bytes(weight.itemsize),
             "cache_bytes_used": self.cache_bytes_used,
             "cache_bytes_allocated": self.cache_bytes_allocated,
             "prefill_tokens": self.prefill_tokens,
@@ -104,15 +106,18 @@ class Report:
 
     def __str__(self) -> str:
         r = self.as_json()
-        mha, ratio = r["mha_bytes_per_token"], r["mha_bytes_per_token"] / r["cache_bytes_per_token"]
-        saving = f"{ratio:.1f}x smaller" if ratio > 1 else "no smaller"
+        mha, ours = r["mha_bytes_per_token"], r["cache_bytes_per_token"]
+        saving = f"{mha / ours:.1f}x smaller than" if 0 < ours < mha else "no smaller than"
+        fixed = f"{self.layout.fixed_formula()} = {self.layout.fixed_bytes:,} bytes"
         used, allocated = map(format_bytes, (r["cache_bytes_used"], r["cache_bytes_allocated"]))
         scope = "whole process" if self.model.embed.weight.is_cpu else "on the device"
         cache = f"{used} used of {allocated} allocated" if self.has_cache else "switched off"
         rows = [
             ("attention", r["attention"]),
             ("per token", r["cache_formula"]),
-            ("against MHA", f"{saving} than its {mha:,} bytes per token"),
+            ("against MHA", f"{saving if ours else 'none of'} its {mha:,} bytes per token"),
+            *([("fixed", fixed)] if self.layout.states else []),
+            *growth_rows(r["cache_growth"]),
             ("cache", cache),
             ("prefill", f"{self.prefill_tokens:,} tokens at {self.prefill_tokens_per_second:,.0f}/s"
                         f", first token after {1000 * self.prefill_seconds:,.0f} ms"),

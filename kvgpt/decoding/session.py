@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvgpt.cache.describe import caching, has_state, longest_that_matters
 from kvgpt.common.device import require_memory
 from kvgpt.common.errors import UserError
 from kvgpt.common.prefix import common_prefix
@@ -43,9 +44,7 @@ class Session:
             steps = options.max_new_tokens
             prompt = max(0, length - steps)
             paths = choose_paths(model, options.compile, steps, self.cache.nbytes, prompt=prompt)
-        # Once every ring has filled, a longer text changes nothing about a step.
-        self.windows = [attn.window or length for attn in model.attentions()]
-        longest = min(length, max(self.windows) + 1)
+        longest = longest_that_matters(model, length)
         self.runner = Runner(model, tokenizer, options, decode_step, self.cache, paths, longest)
         self.cached: list[list[int]] = []  # the tokens that each row of the cache holds
         self.tokens_read = 0  # by the last prefill
@@ -84,15 +83,17 @@ class Session:
         """How many of these the row already holds. In a chat, that is all the earlier turns."""
         held = self.cached[row]
         known = common_prefix(held, tokens[:-1]) if self.options.cache else 0
-        overwritten = len(held) > min(self.windows)
-        return 0 if overwritten and known < len(held) else known  # a ring cannot be rewound
+        # A state cannot be rewound, and nor can a ring that has gone round.
+        windows = (attn.window for attn in caching(self.model))
+        overwritten = has_state(self.model) or any(0 < window < len(held) for window in windows)
+        return 0 if overwritten and known < len(held) else known
 
     def read(self, row: int, tokens: list[int], known: int) -> Tensor:
         self.cached[row] = list(tokens)
         if not self.options.cache:
             return self.runner.reader.read_uncached(tokens)
         this_row = partial(self.cache.view, rows=slice(row, row + 1))
-        return self.runner.reader.read(this_row, tokens, known)
+        return self.runner.reader.read(this_row, tokens[known:], known)
 
     def copy_row(self, source: int, row: int) -> None:
         self.cached[row] = list(self.cached[source])

@@ -95,6 +95,10 @@ def put_off(func: Any, args: Any, kwargs: Any, only_large: bool) -> Tensor | Non
     if func in HARMLESS and isinstance(args[0], Unexpanded) and args[0].dense is None:
         tiny = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
         return args[0] if func(tiny, *args[1:], **kwargs) is tiny else None
+    if func is Tensor.__getitem__ and isinstance(args[0], Unexpanded) and args[0].dense is None:
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        whole_vectors = len(index) <= 3 and all(isinstance(x, slice) for x in index)
+        return Unexpanded.standing_for(args[0].packed.part(index)) if whole_vectors else None
     if not (CAN_DEFER and (found := stream_call(func, args, kwargs))):
         return None
     data, scales, table = found

@@ -7,16 +7,19 @@ code lasts as long as the process, and serves every model of the same shape.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from kvgpt.cache.describe import borrowing
+from kvgpt.fast import scores
 from kvgpt.fast.calls import HARMLESS, attention_call, merged, stream_call
 from kvgpt.fast.gpu.fused import causal_attention, masked_attention
 from kvgpt.fast.masks import without_repeats
-from kvgpt.fast.packed import Packed, tensors_in
-from kvgpt.model import GPT, LayerCache, Rotary, read_stream
+from kvgpt.fast.packed import Packed
+from kvgpt.model import GPT, KVCache, LayerCache, Rotary, average, read_stream, score
 
 Rewrite = Callable[[fx.Node], None]  # given each call of scaled_dot_product_attention
 # A decode step is many tiny kernels, so their number decides its time.
@@ -38,6 +41,8 @@ class Backend:
         for node in list(module.graph.nodes):
             if self.rewrite and attention_call(node.target, node.args, node.kwargs):
                 self.rewrite(node)
+            elif self.rewrite is use_decode_kernel and node.target is average:
+                _use_decode_kernel_for_both_halves(node)
         module.recompile()
         decoding = self.rewrite is use_decode_kernel and torch.cuda.is_available()
         return compile_fx(module, inputs, config_patches=FEWER_KERNELS if decoding else {})
@@ -67,30 +72,43 @@ class CompiledBlock(nn.Module):
 
     def forward(self, x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache | None) -> Tensor:
         if cache is not None:
-            _mark_varying(x, pos, rope, cache)
+            _mark_varying([x, pos, rope.cos, rope.sin], [cache])
         return self.run(self.block, x, pos, rope, cache)
 
 
-def _mark_varying(x: Tensor, pos: Tensor, rope: Rotary, cache: LayerCache) -> None:
+def _mark_varying(by_row: list[Tensor], caches: list[LayerCache]) -> None:
     """One compiled step serves every length, and every number of rows above one."""
     vary = torch._dynamo.maybe_mark_dynamic
-    for rows in tensors_in([x, pos, vars(rope)]):
+    for rows in by_row:
         vary(rows, 0)
-    for buffer in cache.buffers:
-        vary(buffer, [0, 2])
-    for table in vars(getattr(cache, "inner", cache)).values():
-        if isinstance(table, Tensor):
-            vary(table, [0, 1])
+    for cache in caches:
+        _mark_varying([], list(getattr(cache, "parts", {}).values()))
+        for buffer in cache.buffers:
+            vary(buffer, [0, 2])
+        for table in vars(getattr(cache, "inner", cache)).values():
+            if isinstance(table, Tensor):
+                vary(table, [0, 1])
 
 
 def compile_blocks(model: GPT, rewrite: Rewrite | None) -> GPT:
     """A second handle on the same weights, whose blocks are compiled. `model` stays plain."""
-    torch.compiler.allow_in_graph(read_stream)  # as one node, which `_as_stored` can find
-    run = compile_function(_run_block, rewrite)
+    for function in (read_stream, score, average):
+        torch.compiler.allow_in_graph(function)  # as one node, which a rewrite can find
     twin = copy.copy(model)
+    if rewrite is use_decode_kernel and borrowing(model):
+        # A stream could pass from one compiled block to the next only as a dense copy.
+        twin.features = partial(_whole_stack, compile_function(GPT.features, rewrite), model)  # type: ignore[method-assign]
+        return twin
+    run = compile_function(_run_block, rewrite)
     twin._modules = dict(model._modules)
     twin.blocks = nn.ModuleList(CompiledBlock(block, run) for block in model.blocks)
     return twin
+
+
+def _whole_stack(run: Any, model: GPT, tokens: Tensor, pos: Tensor, cache: KVCache) -> Tensor:
+    _mark_varying([tokens, pos], cache.layers)
+    features: Tensor = run(model, tokens, pos, cache)
+    return features
 
 
 def _swap(node: fx.Node, target: Callable[..., Tensor], *args: Any) -> None:
@@ -118,9 +136,37 @@ def use_decode_kernel(node: fx.Node) -> None:
         _swap(node, _decode_attention, q, unstacked, mask, *_as_stored(k), *_as_stored(v), scale)
 
 
+def _recipe(node: Any) -> scores.Recipe | None:
+    """How these scores are made, if the kernel can make them."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return None
+    if node.target is score:
+        q = node.args[0] if node.args else node.kwargs["q"]
+        return scores.first_recipe(_example(q).shape[-1], *node.args, **node.kwargs)
+    if getattr(_example(node), "dtype", None) != torch.float32:
+        return None
+    return scores.next_recipe(node.target, node.args, node.kwargs, _recipe)
+
+
+def _use_decode_kernel_for_both_halves(node: fx.Node) -> None:
+    made, v, mask = scores.average_call(node.args, node.kwargs)
+    if (recipe := _recipe(made)) and _example(mask).ndim == 4:
+        q, k, *rest = recipe
+        KV = _example(v).shape[1]
+        _swap(node, _both_halves, q, mask, KV, *rest, *_as_stored(k), *_as_stored(v))
+
+
+def _both_halves(
+    q: Tensor, mask: Tensor, KV: int, scale: float, cap: Any, extra: Any, *streams: Any
+) -> Tensor:
+    whole = scores.stacked(scores.Recipe(q, None, scale, cap, extra), streams[3], mask, KV)
+    y = _decode_attention(whole.call.q, q, whole.call.mask, *streams, scale, cap, whole.sink)
+    return y.reshape(whole.shape)
+
+
 def _example(node: Any) -> Any:
     """The stand-in tensor that tracing gave a node."""
-    return node and node.meta["example_value"]
+    return node and node.meta.get("example_value")
 
 
 def _as_stored(node: Any) -> Packed:
@@ -159,10 +205,11 @@ def _opaque_kernel(
     q: Tensor, mask: Tensor,
     k: Tensor, k_scales: Tensor | None, k_table: Tensor | None,
     v: Tensor, v_scales: Tensor | None, v_table: Tensor | None, scale: float | None,
+    cap: float | None = None, sink: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     from kvgpt.fast.gpu.triton_attention import decode_attention
 
-    return decode_attention(q, mask, k, k_scales, k_table, v, v_scales, v_table, scale)
+    return decode_attention(q, mask, k, k_scales, k_table, v, v_scales, v_table, scale, cap, sink)
 
 
 @_opaque_kernel.register_fake

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kvgpt.common.device import is_native
+from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.fast.packed import (
@@ -20,7 +21,7 @@ from kvgpt.fast.packed import (
     plain_attention,
     tensors_in,
 )
-from kvgpt.model import GPT
+from kvgpt.model import GPT, average, score
 
 SDPA = F.scaled_dot_product_attention
 PRODUCTS = {F.linear, SDPA, torch.einsum, torch.matmul, Tensor.matmul}
@@ -45,7 +46,7 @@ class _Steer(TorchFunctionMode):
     def __init__(self, widen: bool, attend: Callable[..., Tensor] | None) -> None:
         super().__init__()
         self.widen = widen  # most CPUs only emulate 16-bit products
-        self.attend = attend or plain_attention
+        self.attend, self.has_kernel = attend or plain_attention, attend is not None
         self.takes_packed = getattr(attend, "takes_packed", False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,6 +55,17 @@ class _Steer(TorchFunctionMode):
             return func(*args, **kwargs)
         if (stand_in := put_off(func, args, kwargs, not self.takes_packed)) is not None:
             return stand_in
+        if self.has_kernel and (whole := scores.whole_call(func, args, kwargs)):
+            (q, k, v, mask, scale), cap, sink, shape = whole
+            attend = partial(self.attend_part, scale=scale, cap=cap)
+            return in_parts(attend, q, as_stored(k), as_stored(v), mask, sink).reshape(shape)
+        if self.has_kernel and (stand_in := scores.follow(func, args, kwargs)) is not None:
+            return stand_in
+        if self.widen and func in (score, average):
+            result = func(*map(_widen, args), **{key: _widen(x) for key, x in kwargs.items()})
+            return (
+                result if func is score else result.to(scores.average_call(args, kwargs)[1].dtype)
+            )
         # One row times a matrix is the case that PyTorch already does well.
         if func not in PRODUCTS or (func is F.linear and args[0].numel() == args[0].shape[-1]):
             return func(*args, **kwargs)
@@ -63,9 +75,11 @@ class _Steer(TorchFunctionMode):
             return in_parts(attend, q, as_stored(k), as_stored(v), mask)
         return self.product(_linear if func is F.linear else func, *args, **kwargs)
 
-    def attend_part(self, q: Tensor, k: Packed, v: Packed, mask: Tensor, scale: Any) -> Tensor:
+    def attend_part(
+        self, q: Tensor, k: Packed, v: Packed, mask: Tensor, sink: Any = None, **settings: Any
+    ) -> Tensor:
         streams = (x.data if x.scales is None else x for x in (k.gathered(), v.gathered()))
-        return self.product(self.attend, q, *streams, mask, scale=scale)
+        return self.product(self.attend, q, *streams, mask, sink=sink, **settings)
 
     def product(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if not self.widen:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvgpt import model
 from kvgpt.common.device import scratch_budget
 from kvgpt.fast.deferred import Deferred, real
 
@@ -44,8 +45,8 @@ class Packed(NamedTuple):
             return True
         return self.data.dtype == torch.int8 and self.scales.shape == one_for_each_vector
 
-    def part(self, index: tuple[slice, slice]) -> "Packed":
-        """Some rows, and some heads of them."""
+    def part(self, index: tuple[slice, ...]) -> "Packed":
+        """Some rows, some heads of them, and perhaps some of their slots."""
         if self.table is not None:
             return self._replace(table=self.table[index])
         return Packed(self.data[index], None if self.scales is None else self.scales[index])
@@ -82,19 +83,20 @@ def as_stored(x: Tensor | Packed) -> Packed:
 
 
 def in_parts(
-    attend: Callable[..., Tensor], q: Tensor, k: Packed, v: Packed, mask: Tensor | None
+    attend: Callable[..., Tensor], q: Tensor, k: Packed, v: Packed, *masks: Tensor | None
 ) -> Tensor:
-    """attend(q, k, v, mask) on so few rows and heads at a time that their copies are small."""
+    """attend(q, k, v, *masks) on so few rows and heads at a time that their copies are small."""
     B, KV = q.shape[:2]
     per_head = (k.copied_bytes + v.copied_bytes) // (B * KV)
     heads = max(1, scratch_budget(q.device) // max(1, per_head))
     if heads >= B * KV or not k.shape[:2] == v.shape[:2] == (B, KV):
-        return attend(q, k, v, mask)
+        return attend(q, k, v, *masks)
     rows = max(1, heads // KV)
     out = q.new_empty(*q.shape[:3], v.shape[-1])
     for row, head in product(range(0, B, rows), range(0, KV, heads)):
         index = slice(row, row + rows), slice(head, head + heads)
-        out[index] = attend(q[index], k.part(index), v.part(index), _mask_part(mask, index))
+        parts = (_mask_part(mask, index) for mask in masks)
+        out[index] = attend(q[index], k.part(index), v.part(index), *parts)
     return out
 
 
@@ -113,13 +115,23 @@ def expand_both(k: Packed, v: Packed) -> tuple[Tensor, Tensor]:
 
 
 def plain_attention(
-    q: Tensor, k: Tensor | Packed, v: Tensor | Packed, mask: Tensor, scale: float | None = None
+    q: Tensor,
+    k: Tensor | Packed,
+    v: Tensor | Packed,
+    mask: Tensor,
+    scale: float | None = None,
+    cap: float | None = None,
+    sink: Tensor | None = None,
 ) -> Tensor:
-    """PyTorch's attention, on keys and values in either form."""
-    keys, values = expand_both(as_stored(k), as_stored(v))
-    return F.scaled_dot_product_attention(
-        q, keys.to(q.dtype), values.to(q.dtype), mask, scale=scale
-    )
+    """What the kernels compute, on keys and values in either form. scores.py has the last two."""
+    keys, values = (x.to(q.dtype) for x in expand_both(as_stored(k), as_stored(v)))
+    if cap is None and sink is None:
+        return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+    scores = model.score(q, keys, scale)
+    scores = scores if cap is None else cap * scores.tanh()
+    scores = scores if sink is None else torch.cat([scores, sink], dim=-1)
+    out: Tensor = model.average(scores, values, mask)
+    return out
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 
+from kvgpt.cache.describe import caching
 from kvgpt.common.console import note
 from kvgpt.common.device import clock
 from kvgpt.common.errors import root_cause
@@ -68,7 +69,7 @@ def choose_paths(
     # against spent once.
     read = cache_bytes + weight_bytes(model) / 2
     gain = steps * (layers * 3e-4 + read / 2e10) - layers * 0.01 - 0.6
-    for attn in model.attentions():  # and once, on a long prompt's attention
+    for attn in caching(model):  # and once, on a long prompt's attention
         gain += prompt * min(prompt, attn.window or prompt) * model.config.n_embd * 8e-12
     if force or paged or gain > (0 if _kernels_marker().exists() else 10):
         if not _kernels_marker().exists():  # said now, before any text is streamed

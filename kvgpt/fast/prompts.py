@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt import model as model_py
 from kvgpt.fast.calls import attention_call
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.gpu.fused import has_fused_kernels
@@ -43,6 +44,8 @@ class _PairCounter(TorchFunctionMode):
             self.bytes += 2 * mask.numel() * q.itemsize  # made into numbers, and then padded
             if not q.is_cpu and not has_fused_kernels(q):
                 self.bytes += 12 * q.shape[:-1].numel() * self.length  # unfused, it holds scores
+        if func in (model_py.score, model_py.average):  # what they make inside is not seen here
+            self.bytes += 12 * next(tensors_in([args, kwargs])).shape[:-1].numel() * self.length
         return result
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from kvgpt.cache.describe import borrowing, caching
 from kvgpt.common.device import clock
 from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.eager import MANY_ROWS, good_kernels
@@ -82,7 +83,7 @@ class Stepper(Paths):
         if paths[0] == CUDA_TRITON:  # a tie goes to the first, and this one starts sooner
             self.rivals.reverse()
         self.winners: dict[object, str] = {}
-        layers = len(model.attentions())
+        layers = len(caching(model)) + len(borrowing(model))
         self.coverages = {path: Coverage(layers) for path in (*paths, PLAIN)}
         buffers = (buffer for layer in memory.layers for buffer in layer.buffers)
         self.cache_storages = set(map(storage, buffers))

@@ -17,20 +17,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kvgpt.common.allocation import in_one_block
 from kvgpt.common.device import free_memory
 from kvgpt.common.errors import PeekError
+from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.constants import Constants, is_random
 from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
-from kvgpt.fast.cpu.launch import Instruction, encode, floats, simple, thread_count
+from kvgpt.fast.cpu.launch import Instruction, encode, floats, number, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
-from kvgpt.fast.deferred import all_real
+from kvgpt.fast.deferred import Deferred, all_real
 from kvgpt.fast.masks import additive
 from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in
 from kvgpt.fast.sharing import SharedResultChangedError, SharedResults
@@ -39,7 +40,7 @@ aten = torch.ops.aten
 POINTWISE = {
     aten.add.Tensor: ops.ADD, aten.sub.Tensor: ops.SUB, aten.mul.Tensor: ops.MUL,
     aten.div.Tensor: ops.DIV, aten.abs.default: ops.ABS, aten.round.default: ops.ROUND,
-    aten.silu.default: ops.SILU,
+    aten.silu.default: ops.SILU, aten.sigmoid.default: ops.SIGMOID, aten.exp.default: ops.EXP,
 }  # fmt: skip
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
 THREADED_FROM = 200_000  # multiplications
@@ -61,6 +62,13 @@ class _Watcher(TorchFunctionMode):
         # never made.
         if (stand_in := put_off(func, args, kwargs, only_large=False)) is not None:
             self.recorder.remember_state(stand_in)
+            return stand_in
+        if whole := scores.whole_call(func, args, kwargs):
+            with _disable_current_modes():  # as it is when the recorder is given an operation
+                y = self.recorder.attention(*whole.call, whole.cap, whole.sink)
+            if y is not None:
+                return y.reshape(whole.shape)
+        if (stand_in := scores.follow(func, args, kwargs)) is not None:
             return stand_in
         return func(*args, **kwargs)
 
@@ -150,11 +158,12 @@ class Recorder(TorchDispatchMode):
 
     def made_real(self, value: Any) -> Any:
         """Something other than our kernel reads these, so their copies are recorded after all."""
-        stand_ins = [x for x in tensors_in(value) if isinstance(x, Unexpanded)]
+        stand_ins = [x for x in tensors_in(value) if isinstance(x, Deferred)]
         if not stand_ins:
             return value
         for x in stand_ins:
-            self.stored(x)
+            if isinstance(x, Unexpanded):
+                self.stored(x)
         with self:
             return all_real(value)
 
@@ -188,6 +197,14 @@ class Recorder(TorchDispatchMode):
         encode([step for step in self.steps[start:] if isinstance(step, Instruction)])()
 
     def translate(self, func: Any, out: Tensor, args: Any, kwargs: Any) -> bool:
+        if func is aten.embedding.default and len(args) == 2 and simple(out, args[0]):
+            table, index = args
+            if index.dtype != torch.int64:
+                return False
+            rows = self.in_bounds(index, len(table))[..., None]
+            shared = out.numel() >= SHARED_FROM
+            self.emit(ops.GET, out.shape, out, table, None, rows, splits=shared)
+            return True
         if not args or not simple(out, args):
             return False
         x = args[0]
@@ -195,6 +212,8 @@ class Recorder(TorchDispatchMode):
             self.rowwise(POINTWISE[func], out, *args)
         elif func in (aten._to_copy.default, aten.clone.default):
             self.rowwise(ops.COPY, out, x)
+        elif func is aten.neg.default and out.is_floating_point():
+            self.rowwise(ops.MUL, out, x, -1)
         elif func is aten.relu.default:
             self.rowwise(ops.MAX, out, x, 0)
         elif func is aten.gelu.default and kwargs == {"approximate": "tanh"}:
@@ -250,8 +269,9 @@ class Recorder(TorchDispatchMode):
         return self.in_bounds(table, len(data))[..., None]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
-    ) -> Tensor | None:
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None,
+        cap: float | None = None, sink: Tensor | None = None,
+    ) -> Tensor | None:  # fmt: skip
         if not (simple(q, k, v) and mask.is_cpu):
             return None
         (B, KV, G, D), S = q.shape, k.shape[2]
@@ -279,8 +299,11 @@ class Recorder(TorchDispatchMode):
             for x in (data, scales, None if table is None else self.table(table, data))
         ]  # fmt: skip
         sizes = B * KV, G, S, D
-        self.emit(ops.ATTEND, sizes, parts, scaled, bias, *streams, scratch, splits=splits)
-        self.emit(ops.MERGE, (B * KV, G, S, DV), parts, splits=splits)
+        operands = parts, scaled, bias, *streams, scratch, number(cap)
+        self.emit(ops.ATTEND, sizes, *operands, splits=splits)
+        if sink is not None:
+            sink = self.rowwise(ops.COPY, floats(sink.shape), sink).flatten(0, 1)
+        self.emit(ops.MERGE, (B * KV, G, S, DV), parts, sink, splits=splits)
         merged = parts[:, :, 0].unflatten(-1, (-1, 16 + DV))[:, :, :G, 16:]
         out = self.rowwise(ops.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from kvgpt.cache.describe import measure
-from kvgpt.cache.layout import head_kind, kv_head_choices
+from kvgpt.cache.describe import growth, measure
+from kvgpt.cache.layout import growth_in_words, head_kind, kv_head_choices
 from kvgpt.common.console import note, table
 from kvgpt.common.device import (
     choose_device,
@@ -28,9 +28,10 @@ from kvgpt.common.units import format_bytes
 from kvgpt.generate import generate
 from kvgpt.load import load_config
 from kvgpt.model import GPT, GPTConfig
-from kvgpt.options import BenchOptions, build
+from kvgpt.options import BenchOptions
 from kvgpt.storage.weights import random_model, weight_bytes
 from kvgpt.tokens.tokenizer import Tokenizer
+from kvgpt.variants.registry import make_config
 
 SMALL = {"vocab_size": 8192, "n_layer": 6, "n_embd": 512, "n_head": 8, "mlp_dim": 1536}
 SHAPES = {
@@ -85,6 +86,7 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
         "prefill_tokens_per_second": report.prefill_tokens_per_second,
         "decode_tokens_per_second": report.decode_tokens_per_second,
         "cache_bytes": report.cache_bytes_allocated,
+        "cache_growth": growth(model, int8),
         "bytes_per_step": weights + measure(model, rows, context + new_tokens // 2, int8),
         "path": report.path,
     }
@@ -96,7 +98,7 @@ def bench(options: BenchOptions) -> dict[str, Any]:
     dtype, name = choose_dtype(options.dtype, device), options.model or "small"
     shape = asdict(SHAPES.get(name) or load_config(name)) if options.model else SMALL
     length = max(options.contexts) + options.new_tokens + 1
-    config = build(GPTConfig, shape | options.shape() | {"context": length})
+    config = make_config(shape | options.shape() | {"context": length})
     if config.vocab_size < 257:
         raise UserError("the benchmark's text is bytes, so vocab_size must be at least 257")
     sweep = kv_head_choices(config.n_head, config.n_kv_head)
@@ -104,9 +106,7 @@ def bench(options: BenchOptions) -> dict[str, Any]:
         sweep = [config.n_kv_head]
     limit, rows = bandwidth(device), []
     for kv_heads in options.kv_heads or sweep:
-        model = random_model(
-            build(GPTConfig, asdict(config) | {"n_kv_head": kv_heads}), device, dtype
-        )
+        model = random_model(make_config(asdict(config) | {"n_kv_head": kv_heads}), device, dtype)
         kind = (
             head_kind(config.n_head, kv_heads)
             if config.attention == "grouped"
@@ -152,4 +152,7 @@ def show(result: dict[str, Any]) -> str:
         for r in result["rows"]
     ]
     legend = f"Each cache holds its context and {result['new_tokens'] + 1:,} new tokens a row."
+    growths = {(r["kind"], r["kv_heads"]): r["cache_growth"] for r in result["rows"]}
+    for (kind, heads), kept in growths.items():
+        legend += f"\nA row of {kind} with {heads} KV keeps {growth_in_words(kept)}."
     return f"{result['title']}\n\n{table(header, rows)}\n\n{legend}"

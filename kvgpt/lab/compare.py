@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvgpt.cache.describe import measure
+from kvgpt.cache.describe import growth, measure, token_bytes
 from kvgpt.cache.layout import kv_head_choices
 from kvgpt.common.console import table
 from kvgpt.common.device import choose_device, choose_dtype, device_name, dtype_name
@@ -31,12 +31,14 @@ SHORT, LONG, ROWS = 128, 4096, 8  # where the rates are measured
 def presets(base: GPTConfig) -> dict[str, dict[str, Any]]:
     choices = kv_head_choices(base.n_head, base.n_kv_head)
     gqa = {"n_kv_head": choices[len(choices) // 2]}
+    window = {"window": max(1, base.context // 4)}
     own = {name: gqa | {"attention": name} for name in VARIANTS if name != "grouped"}
+    own["sinks"] |= window
     return {
         "mha": {"n_kv_head": base.n_head},
         "gqa": gqa,
         "mqa": {"n_kv_head": 1},
-        "window": gqa | {"window": max(1, base.context // 4)},
+        "window": gqa | window,
         "int8": gqa | {"int8": True},
     } | own
 
@@ -49,7 +51,8 @@ def _val_loss_in_8_bits(run: str, base: TrainOptions) -> float:
 
 def _best_rates(model: GPT, context: int, int8: bool, fast: bool | None) -> dict[str, Any]:
     runs = [rates(model, context, ROWS, 200, int8_cache=int8, compile=fast) for _ in range(3)]
-    return {key: max(run[key] for run in runs) for key in runs[0]}
+    speeds = ("prefill_tokens_per_second", "decode_tokens_per_second")
+    return runs[0] | {key: max(run[key] for run in runs) for key in speeds}
 
 
 def compare(options: CompareOptions) -> dict[str, Any]:
@@ -97,8 +100,9 @@ def compare(options: CompareOptions) -> dict[str, Any]:
             "val_loss": spread(losses),
             "recall": spread(recalls),
         }
-        row["cache_bytes_per_token"] = measure(model, 1, 1, int8)
-        row["chats_per_gb"] = 10**9 // measure(model, 1, LONG, int8)
+        row["cache_bytes_per_token"] = token_bytes(model, int8)
+        row["cache_growth"] = growth(model, int8)
+        row["chats_per_gb"] = 10**9 // max(1, measure(model, 1, LONG, int8))
         for length, context in (("short", SHORT), ("long", LONG)):
             fast = timed_compile(options.compile, device)
             timing = partial(_best_rates, model, context, int8, fast)
@@ -160,6 +164,10 @@ def show(result: dict[str, Any]) -> str:
         text = f"{x['mean']:{style}} ± {(x['max'] - x['min']) / 2:{style}}"
         return text if row is result["rows"][0] else f"{text} ({verdict})"
 
+    def per_token(row: dict[str, Any]) -> str:
+        most = row["cache_growth"]["windows"]
+        return f"{row['cache_bytes_per_token']:,}" + (f" ({most:,} in windows)" if most else "")
+
     def both(row: dict[str, Any], phase: str) -> str:
         return " / ".join(f"{row[n][f'{phase}_tokens_per_second']:,.0f}" for n in ("short", "long"))
 
@@ -169,13 +177,15 @@ def show(result: dict[str, Any]) -> str:
         "recall",
         "parameters",
         "cache/token",
+        "fixed",
         "chats/GB",
         "prefill/s",
         "decode/s",
     ]
     rows = [
         [r["name"], against_first(r, "val_loss", ".3f"), against_first(r, "recall", ".0%")]
-        + [f"{r[key]:,}" for key in ("parameters", "cache_bytes_per_token", "chats_per_gb")]
+        + [f"{r['parameters']:,}", per_token(r), f"{r['cache_growth']['fixed']:,}"]
+        + [f"{r['chats_per_gb']:,}"]
         + [both(r, "prefill"), both(r, "decode")]
         for r in result["rows"]
     ]

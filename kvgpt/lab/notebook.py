@@ -13,9 +13,11 @@ from kvgpt.common.errors import UserError
 from kvgpt.common.files import digest, read_json, require_new, write_json
 from kvgpt.data.documents import stamp
 from kvgpt.data.sources import find_sources, require_effect
+from kvgpt.model import VARIANTS
 from kvgpt.options import Data, Experiment, Hardware, TrainOptions
 from kvgpt.storage.hub import RUNS
 from kvgpt.train import train
+from kvgpt.variants.registry import source
 
 T = TypeVar("T")
 
@@ -34,7 +36,8 @@ class Notebook:
         # Results from other data, settings or code must never be mixed in.
         files = [ROOT / "model.py", ROOT / "train.py", *Path(__file__).parents[1].rglob("*.py")]
         code = [path.read_text(encoding="utf-8") for path in sorted(files)]
-        data = [stamp(source) for source in find_sources(base)]
+        code += [text for variant in VARIANTS.values() for text in source(variant)]
+        data = [stamp(item) for item in find_sources(base)]
         identity = digest([asdict(base), data, code, device_name(choose_device(base.device))], 8)
         self.folder = Path(options.out or RUNS / f"{name}-{identity}")
         self.path = self.folder / "notebook.json"

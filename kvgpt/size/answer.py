@@ -9,7 +9,7 @@ from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_json
 from kvgpt.common.gpus import GPUS
 from kvgpt.common.units import parse_bytes
-from kvgpt.options import SizeOptions, build
+from kvgpt.options import SizeOptions, build, converted
 from kvgpt.size.configs import read_layout
 from kvgpt.storage.hub import MANIFEST, locate
 from kvgpt.storage.manifest import read_manifest
@@ -50,9 +50,15 @@ def _run_layout(folder: Path) -> Layout:
     """A run records what its attention classes declared, so any variant is sized rightly."""
     manifest = read_manifest(folder)
     context, variant = manifest.model.get("context"), str(manifest.model.get("attention"))
+    n_layer = converted("n_layer", manifest.model.get("n_layer", len(manifest.cache)), int)
+    layout = Layout.of_run(manifest.cache, manifest.states, n_layer, variant)
+    notes = []
+    if len(layout.layers) < n_layer and not layout.states:
+        notes.append("Some layers keep nothing. A step may read a cache that they share twice.")
     return replace(
-        Layout.of_run(manifest.cache, variant),
-        sources=["the streams that its attention declares"],
+        layout,
+        notes=notes,
+        sources=["what its attention declares"],
         context=context if isinstance(context, int) else None,
         parameters=manifest.parameters,
         weight_bytes=2 * manifest.parameters,
@@ -80,11 +86,14 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
     if layout.context and tokens > layout.context:
         notes.append(f"{tokens:,} tokens is more than this model's context of {layout.context:,}.")
     one_gpu = replace(layout, layers=[layer.on_one_of(tp) for layer in layout.layers])
-    per_token, per_gpu = layout.sequence_bytes(1, *stored), one_gpu.sequence_bytes(1, *stored)
+    per_token, per_gpu = layout.token_bytes(*stored), one_gpu.token_bytes(*stored)
     if per_gpu * tp > per_token:
         notes.append(
             f"KV heads are replicated: {tp} GPUs hold {per_gpu * tp / per_token:g} copies."
         )
+
+    if tp > 1 and layout.states:
+        notes.append("The fixed state is counted whole on each GPU.")
 
     weights = parse_bytes(options.weights) if options.weights else layout.weight_bytes
     estimated = layout.weights_estimated and not options.weights
@@ -106,6 +115,7 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
 
     def fitting(candidate: Layout) -> int | None:
         each = sum(x.on_one_of(tp).token_bytes(*stored) * x.held(tokens) for x in candidate.layers)
+        each += candidate.fixed_bytes
         return memory // each if memory is not None and each else None
 
     chats, each = options.chats or fitting(layout) or 1, one_gpu.sequence_bytes(tokens, *stored)
@@ -118,13 +128,14 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
     step_bytes = chats * each + (weights or 0) // tp
     operations = sum(layer.operations() * layer.held(tokens) for layer in one_gpu.layers)
     first = layout.layers[0] if layout.layers else None
+    counted = bool(layout.layers or layout.states)
     alternatives = []
     for kv_heads in _kv_head_choices(layout, tp):
         other = layout.with_kv_heads(kv_heads)
         alternatives.append({
             "kind": head_kind(other.layers[0].q_heads, kv_heads),
             "kv_heads": kv_heads,
-            "bytes_per_token": other.sequence_bytes(1, *stored),
+            "bytes_per_token": other.token_bytes(*stored),
             "bytes_per_sequence": other.sequence_bytes(tokens, *stored),
             "sequences": fitting(other),
         })  # fmt: skip
@@ -141,6 +152,9 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
         "sources": layout.sources,
         "tokens": tokens,
         "bytes_per_token": per_token,
+        # A published model's recurrent state is not counted, so nothing is claimed about it.
+        "cache_growth": None if layout.hybrid or not counted else layout.growth(*stored),
+        "fixed_formula": layout.fixed_formula() if layout.states else None,
         "bytes_per_sequence": layout.sequence_bytes(tokens, *stored),
         "tp": tp,
         "bytes_per_token_per_gpu": per_gpu,

@@ -19,13 +19,14 @@ from torch import Tensor
 from kvgpt.cache.describe import describe
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import UNSAVED, atomic, read_json, remove_leftovers, write_json
-from kvgpt.model import GPT, GPTConfig
+from kvgpt.model import GPT
 from kvgpt.options import build
 from kvgpt.storage.hub import MANIFEST, RUN_NAME, RUNS, TOKENIZER
 from kvgpt.storage.manifest import FORMAT_VERSION, Manifest, Snapshot, Training, read_manifest
 from kvgpt.storage.probe import computes_the_same, long_probe, probe
 from kvgpt.storage.weights import assemble, count_parameters, read_tensors, write_tensors
 from kvgpt.tokens.tokenizer import Tokenizer
+from kvgpt.variants.registry import make_config
 
 TENSOR_FILE = re.compile(r"(weights|optimizer)-\d+\.safetensors")
 
@@ -54,12 +55,12 @@ def read_model(folder: Path, latest: bool = False, allow_edited: bool = False) -
     manifest = read_manifest(folder)
     snapshot = manifest.latest if latest else manifest.best
     weights = read_tensors(_verified(folder, manifest, snapshot.weights))
-    model = assemble(build(GPTConfig, manifest.model), weights, folder)
+    model = assemble(make_config(manifest.model), weights, folder)
     if not allow_edited and not computes_the_same(model, snapshot.probe, snapshot.long_probe):
         raise UserError(
             f"model.py no longer computes what it did when {folder} was saved: the same "
             "weights give other logits, so the text would be degraded. Undo the edit to "
-            f"model.py (or to {MANIFEST}), or train again. To run or fine-tune it "
+            f"model.py (or to the variant, or {MANIFEST}), or train again. To run or fine-tune it "
             "as edited, pass --allow-edited"
         )
     return model
@@ -98,6 +99,7 @@ def save(
         best=best,
         checksums={},
         cache=describe(model).layers,
+        states=describe(model).states,
         parameters=count_parameters(model),
         training=training or {},
     )

@@ -12,7 +12,7 @@ from kvgpt.common.files import read_json
 from kvgpt.options import Count, Natural
 from kvgpt.storage.hub import MANIFEST
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Manifest:
     cache: list[Layer]  # this and the next let `kvgpt size` answer without building the model
     parameters: int
     training: Training = field(default_factory=Training)
+    states: list[tuple[str, int]] = field(default_factory=list)  # as in Layout; from format 3
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kvgpt.cache.layout import growth_rows
 from kvgpt.common.console import facts
 from kvgpt.common.device import device_name
 from kvgpt.common.files import atomic
@@ -74,6 +75,7 @@ def summary(r: dict[str, Any]) -> str:
         ("peak memory", format_bytes(r["peak_memory_bytes"]) + passes),
         ("cache", f"{r['cache_bytes_per_token']:,} bytes per token "
                   f"in {r.get('cache_dtype', r['dtype'])}"),
+        *growth_rows(r.get("cache_growth")),
         ("saved", f"step {r['step']:,} in {r['out']}"),
         *best,
     ])  # fmt: skip

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgpt.cache.describe import attention_kind, measure
+from kvgpt.cache.describe import attention_kind, growth, token_bytes
 from kvgpt.common.console import note, progress
 from kvgpt.common.device import choose_dtype, clock, device_name, dtype_name, peak_memory
 from kvgpt.common.errors import UserError
@@ -197,7 +197,8 @@ class Run:
             "tokens_per_second": self.tokens_per_second,
             "mfu": utilisation(flops / self.processes.size, self.device),
             "parameters": count_parameters(self.model),
-            "cache_bytes_per_token": measure(self.model, 1, 1, dtype=cache_dtype),
+            "cache_bytes_per_token": token_bytes(self.model, dtype=cache_dtype),
+            "cache_growth": growth(self.model, dtype=cache_dtype),
             "cache_dtype": dtype_name(cache_dtype),
             "peak_memory_bytes": peak_memory(self.device),
             "estimated_memory_bytes": self.choice.estimated_bytes,

@@ -21,6 +21,7 @@ from kvgpt.storage.manifest import Manifest, Training, read_manifest
 from kvgpt.storage.weights import assemble, count_parameters, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.training.memory import TrainingMemory
+from kvgpt.variants.registry import make_config
 
 FRESH_LR = 0.02, 0.02  # Muon, AdamW
 PRETRAINED_LR = 1e-3, 1e-4
@@ -74,9 +75,7 @@ def fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
     for key in options.shape().keys() & vars(options).keys() - {f.name for f in fields(GPTConfig)}:
         raise UserError(f"{key} is not part of the model: give it as a flag, or above [model]")
     unit = 64 if tokenizer.vocab_size > 4096 else 8  # round sizes multiply faster
-    config = build(
-        GPTConfig, {"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape()
-    )
+    config = make_config({"vocab_size": -(-tokenizer.vocab_size // unit) * unit} | options.shape())
     if config.vocab_size < tokenizer.vocab_size:
         raise UserError(f"vocab_size must be at least the tokenizer's {tokenizer.vocab_size}")
     return config
@@ -114,10 +113,9 @@ def _from_model(options: TrainOptions) -> Plan:
     context = min(options.shape().get("context", 256), model.config.context)
     flags.pop("context", None)
     flags["dropout"] = options.shape().get("dropout", model.config.dropout)
-    config = build(GPTConfig, asdict(model.config) | flags)
-    if changed := [
-        k for k in flags if k != "dropout" and getattr(config, k) != getattr(model.config, k)
-    ]:
+    config = make_config(asdict(model.config) | flags)
+    now, then = (asdict(x) | x.variant for x in (config, model.config))
+    if changed := [key for key in flags if key != "dropout" and now[key] != then.get(key)]:
         raise UserError(f"--init fixes {changed[0]}; to change n_kv_head, use `kvgpt convert`")
     record, rates, given = training_record(options.init), PRETRAINED_LR, options
     if "options" in record:

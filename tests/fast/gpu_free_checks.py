@@ -6,9 +6,8 @@ from itertools import product
 import pytest
 import torch
 from conftest import random_tokens, tiny
-from edits import SHAPES, biased_scores, without_inductor
+from edits import SHAPES, biased_scores, paged_cache, without_inductor
 
-from kvgpt.cache.paged import Pool
 from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
 from kvgpt.fast.gpu import triton_attention as kernels
 from kvgpt.fast.gpu.steer import steering
@@ -43,7 +42,7 @@ def both_routes_match(shape, int8, paged):
     model, tokens, streams = tiny(**shape), random_tokens(2, 20), []
     cache = model.new_cache(2, 20, int8=int8)
     if paged:
-        cache = Pool(model, 10, 4, int8).view(20, torch.arange(10).flip(0).view(2, 5))
+        cache = paged_cache(model, 2, 20, int8)(20)
     model(tokens[:, :15], 0, cache)
 
     def rewrite(node):
@@ -69,10 +68,10 @@ def both_routes_match(shape, int8, paged):
 def inductor_never_copies_the_cache(paged):
     """The GPU's whole route but for the graph, with Inductor's CPU code in place of its Triton."""
     model, tokens = tiny(n_layer=1), random_tokens(2, 20)
-    pool, whole = Pool(model, 100, 16, int8=True), model.new_cache(2, 800)
+    pooled, whole = paged_cache(model, 2, 800, int8=True), model.new_cache(2, 800)
     compiled, pos = compile_blocks(model, use_decode_kernel), torch.tensor([[15], [14]])
     for length in (256, 512):
-        cache = pool.view(length, torch.arange(100).view(2, 50)) if paged else whole.view(length)
+        cache = pooled(length) if paged else whole.view(length)
         model(tokens[:, :15], 0, cache)
         step, launch, seen = (tokens[:, :1], pos, cache), kernels._stream, []
         with pytest.MonkeyPatch.context() as patch:

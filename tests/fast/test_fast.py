@@ -2,13 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import process, quick_options, random_tokens, tiny
-from edits import SHAPES, batch_ids, biased_scores, ids, without_inductor
+from edits import SHAPES, batch_ids, biased_scores, ids, paged_cache, without_inductor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvgpt import ROOT
 from kvgpt import model as model_py
-from kvgpt.cache.paged import Pool
 from kvgpt.decoding.prefill import Reader
 from kvgpt.fast import compiler
 from kvgpt.fast.cpu import simd
@@ -31,7 +30,7 @@ def read_chunk(model, cache, tokens, start, attend=None):
     """With `attend` as a prompt kernel that has already passed its trial."""
     paths = Paths(model, ["cpu-graph" if attend else "plain"])
     paths.attention = attend
-    return Reader(model, paths).read(cache.view, tokens, start)
+    return Reader(model, paths).read(cache.view, tokens[start:], start)
 
 
 @pytest.mark.parametrize(("paged", "rows"), [(False, 1), (False, 3), (True, 1), (True, 3)])
@@ -45,7 +44,7 @@ def test_a_replay_equals_the_plain_step_and_no_layer_falls_back(shape, dtype, in
         model, tokens = tiny(dtype, n_layer=n_layer, **shape), random_tokens(rows, 40)
         cache = model.new_cache(rows, 40, int8=int8)
         if paged:
-            cache = Pool(model, 30, 4, int8).view(40, torch.arange(30).flip(0).view(3, 10)[:rows])
+            cache = paged_cache(model, rows, 40, int8)(40)
         model(tokens[:, :30], 0, cache)
         x, pos = tokens[:, :1].clone(), torch.full((rows, 1), 30)
         replay = record(lambda: model(x, pos, cache))  # noqa: B023

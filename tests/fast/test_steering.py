@@ -8,13 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import random_tokens, tiny
-from edits import SHAPES, biased_scores
+from edits import SHAPES, biased_scores, paged_cache
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvgpt import model as model_py
 from kvgpt.batch.passes import into_passes, padded_rows
-from kvgpt.cache.paged import Pool
 from kvgpt.common.errors import root_cause
 from kvgpt.decoding import prefill
 from kvgpt.decoding.prefill import Reader
@@ -78,9 +77,7 @@ def _stand_in_kernels():
 def new_cache(model, rows, length, int8, paged):
     if not paged:
         return model.new_cache(rows, length, int8=int8).view
-    blocks = rows * length // 4
-    pool, tables = Pool(model, blocks, 4, int8), torch.arange(blocks).flip(0).view(rows, -1)
-    return lambda filled: pool.view(filled, tables)
+    return paged_cache(model, rows, length, int8)
 
 
 def in_steered_chunks(model, tokens, cache, sizes):

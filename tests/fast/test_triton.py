@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import process, tiny
-from edits import SHAPES
+from edits import SHAPES, paged_cache
 from torch._subclasses import FakeTensorMode
 
-from kvgpt.cache.paged import Pool
 from kvgpt.generate import sample
 from kvgpt.options import Sampling
 from kvgpt.train import batch_loss
@@ -29,9 +28,10 @@ def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_75_86_and_90(j
 def test_a_step_stays_on_its_device_and_never_reads_a_value(shape, int8):
     """Meta tensors have no values, so whatever would break a CUDA graph fails here."""
     model = tiny(vocab_size=264, **shape).to("meta")
+    caches = model.new_cache(2, 32, int8=int8), paged_cache(model, 2, 32, int8)(32)
     with FakeTensorMode(allow_non_fake_inputs=True):
         tokens = torch.zeros(2, 9, dtype=torch.long, device="meta")
-        for cache in (model.new_cache(2, 32, int8=int8), Pool(model, 8, 4, int8).view(32, tokens)):
+        for cache in caches:
             with torch.no_grad():
                 logits = model(tokens[:, :1], tokens[:, :1], cache)[:, 0]
             picked = sample(logits, logits[:, :1], Sampling(top_p=0.9, top_k=5 * int8))

@@ -6,7 +6,7 @@ It works on four queries and two keys at a time, so a vector of scores, or of th
 
 from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
 from kvgpt.fast.cpu.products import Four, four_rows
-from kvgpt.fast.cpu.rows import INF, exp, highest
+from kvgpt.fast.cpu.rows import INF, exp, highest, tanh
 from kvgpt.fast.cpu.simd import (
     BF16,
     F16,
@@ -198,7 +198,8 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     """One KV head over one stretch of its keys, read once for all G queries of its group.
 
     For each query, `part` gets the top score, the softmax's sum, and the weighted values.
-    Operands: parts, scaled q, mask, keys (data, scales, table), values (likewise), scratch.
+    Operands: parts, scaled q, mask, keys (data, scales, table), values (likewise), scratch,
+    and any cap on the scores.
     """
     _, splits, _, G, S, D = operand(instruction, -1)
     q, mask, splits = operand(instruction, 1), operand(instruction, 2), max(1, splits)
@@ -220,9 +221,12 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
             prefetch(word(listed + 8 * i) + line)
     locate(instruction, 6, b, h, start, n + 2 * AHEAD, listed + 8 * n, scales + 4 * n)
     sweep(operand(instruction, 3).kind, False, (listed, scales, n, row(q, b, h, 0), G, D, scores))
+    cap = operand(instruction, 10).address
     for g in range(0, G, 4):
         at, bias = scores + 4 * g * n, row(mask, b, h, g // 4) + 16 * start
         top, weights = splat(-1e30), splat_wide(0.0)
+        for i in range(0, 16 * n if cap else 0, 4 * WIDE):
+            store_upto(at + i, spread(cap) * tanh(load_wide(at + i, F32)), WIDE)
         for i in range(0, 16 * n, 32):
             top = larger(top, load(at + i, F32) + load(bias + i, F32))
         top = larger(top, swap_pairs(top))
@@ -244,15 +248,20 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
 
 @compiled()
 def merge(instruction: int) -> None:
-    """Join each head's stretches into its first: that one's values become the result."""
+    """Join each head's stretches into its first: that one's values become the result.
+
+    Operands: parts, and any sink, which is one more score for each query, with no value.
+    """
     _, splits, heads, G, _, D = operand(instruction, -1)
-    parts, splits = operand(instruction, 0), max(1, splits)
+    parts, sink, splits = operand(instruction, 0), operand(instruction, 1), max(1, splits)
     for head in range(heads):
         for g in range(G):
+            sunk = load_one(row(sink, 0, head, g), F32) if sink.address else splat(-INF)
             first = parts.address + head * parts.s1 + 4 * g * (D + 16)
-            end, top, weight = first + splits * parts.s2, splat(-1e30), splat(1e-30)
+            end, top = first + splits * parts.s2, larger(sunk, -1e30)
             for at in range(first, end, parts.s2):
                 top = larger(top, load(at, F32))
+            weight = exp(sunk - top) + 1e-30
             for at in range(first, end, parts.s2):
                 store(at, F32, exp(load(at, F32) - top))
                 weight = weight + load(at, F32) * load(at + 32, F32)

@@ -15,10 +15,11 @@ from kvgpt.fast.cpu.simd import (
     word,
 )
 
-COPY, ADD, SUB, MUL, DIV, MAX, MIN, ABS, ROUND, SILU, GELU = range(11)  # number by number
-ROW_MAX, RMS_NORM, LAYER_NORM, PUT, UNZIP = range(11, 16)  # row by row
-BMM, LINEAR, ATTEND, MERGE, ATTEND_PROMPT = range(16, 21)  # products
-OPERANDS = 10
+COPY, ADD, SUB, MUL, DIV, MAX, MIN = range(7)  # number by number
+ABS, ROUND, SILU, GELU, SIGMOID, EXP = range(7, 13)
+ROW_MAX, RMS_NORM, LAYER_NORM, PUT, GET, UNZIP = range(13, 19)  # row by row
+BMM, LINEAR, ATTEND, MERGE, ATTEND_PROMPT = range(19, 24)  # products
+OPERANDS = 11
 ROW = 6 * 8  # bytes
 INSTRUCTION = (1 + OPERANDS) * ROW
 

@@ -26,13 +26,20 @@ class Instruction(NamedTuple):
 
 
 # By opcode, the operands that a kernel takes to be fp32, and those that it takes to be indices.
-FP32 = {ops.LINEAR: (0,), ops.ATTEND: (0, 1, 2, 9), ops.MERGE: (0,), ops.ATTEND_PROMPT: (1, 5)}
-INDICES = {ops.PUT: (3, 4), ops.ATTEND: (5, 8)}
+FP32 = {
+    ops.LINEAR: (0,), ops.ATTEND: (0, 1, 2, 9, 10), ops.MERGE: (0, 1),
+    ops.ATTEND_PROMPT: (1, 5, 8, 9),
+}  # fmt: skip
+INDICES = {ops.PUT: (3, 4), ops.GET: (3,), ops.ATTEND: (5, 8)}
 
 
 def floats(*shape: Any) -> Tensor:
     """A buffer for the kernels, whatever PyTorch's defaults have been set to."""
     return torch.empty(*shape, dtype=torch.float32, device="cpu")
+
+
+def number(value: float | None) -> Tensor | None:
+    return None if value is None else floats(1).fill_(value)
 
 
 def _require_readable(op: int, index: int, x: Tensor) -> None:
@@ -74,7 +81,7 @@ def attend_prompt(*args: Any, **kwargs: Any) -> Tensor:
     """scaled_dot_product_attention for many queries: run at once, and not recorded."""
     match [x.data if isinstance(x, Packed) else x for x in args]:
         case (q, k, v, Tensor() as mask) if (
-            kwargs.keys() <= {"scale"}
+            kwargs.keys() <= {"scale", "cap", "sink"}
             and simple(q, k, v)
             and (mask.dtype == torch.bool or simple(mask))
             and q.ndim == k.ndim == v.ndim == 4
@@ -90,7 +97,9 @@ def attend_prompt(*args: Any, **kwargs: Any) -> Tensor:
     scratch = floats(thread_count(), scratch_size(D, DV)).zero_()
     header = [ops.ATTEND_PROMPT, 1, B * KV, R, S, D * 2**32 + DV]
     scales = [x.scales if isinstance(x, Packed) else None for x in args[1:3]]
-    encode([Instruction(header, [out, scaled, k, v, mask, scratch, *scales])])()
+    cap, sink = number(kwargs.get("cap")), kwargs.get("sink")
+    sink = None if sink is None else sink.clamp(min=-1e30)
+    encode([Instruction(header, [out, scaled, k, v, mask, scratch, *scales, cap, sink])])()
     return out
 
 

@@ -5,7 +5,7 @@ Every scratch matrix has a column for each query, so a vector is some queries, a
 """
 
 from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
-from kvgpt.fast.cpu.rows import INF, STRIDED, exp, get, highest, put
+from kvgpt.fast.cpu.rows import INF, STRIDED, exp, get, highest, put, tanh
 from kvgpt.fast.cpu.simd import (
     F32,
     I8,
@@ -34,7 +34,7 @@ Pair = tuple[Vec, Vec]
 
 def scratch_size(key_width: int, value_width: int) -> int:
     """In fp32 numbers, for each thread: the matrices that `attend_strip` lays out."""
-    return QUERIES * (2 + KEYS + key_width + value_width + 6 + max(key_width, value_width) + 16)
+    return QUERIES * (2 + 2 * KEYS + key_width + value_width + 6 + max(key_width, value_width) + 16)
 
 
 @inline
@@ -144,7 +144,10 @@ def soften(scores: int, tops: int, totals: int, out: int, width: int) -> None:
 
 @compiled()
 def attend_strip(instruction: int, b: int, h: int, first: int, tops: int) -> None:
-    """Operands: out, scaled q, k, v, mask, scratch, k's scales, v's. Its scratch is at `tops`."""
+    """Operands: out, scaled q, k, v, mask, scratch, k's scales, v's, the cap, the sink.
+
+    This thread's scratch is at `tops`.
+    """
     _, _, _, R, S, widths = operand(instruction, -1)
     D, DV = divmod(widths, 2**32)
     result, q, k = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
@@ -152,10 +155,15 @@ def attend_strip(instruction: int, b: int, h: int, first: int, tops: int) -> Non
     totals, scores = tops + PITCH, tops + 2 * PITCH
     queries = scores + KEYS * PITCH
     out = queries + D * PITCH
-    block = out + (DV + 6) * PITCH
+    uncapped = out + (DV + 6) * PITCH
+    block = uncapped + KEYS * PITCH
+    cap, sink = operand(instruction, 8).address, operand(instruction, 9)
     fill(tops, 1, -1e30)
     fill(totals, 1 + KEYS + D + DV + 6, 0.0)
     transpose(queries, q, F32, row(q, b, h, first), rows, D)
+    if sink.address:  # it is the first score that each query meets
+        transpose(tops, sink, F32, row(sink, b, h, first), rows, 1)
+        fill(totals, 1, 1.0)
     for start in range(0, S, KEYS):
         count, bias = min(KEYS, S - start), row(mask, b, h, first) + start * mask.s3
         seen = survey(mask, bias, rows if mask.s2 else 1, count)
@@ -167,7 +175,12 @@ def attend_strip(instruction: int, b: int, h: int, first: int, tops: int) -> Non
         elif seen == MIXED:
             transpose(scores, mask, mask.kind, bias, rows, count)
         pitch = widen(block, k, operand(instruction, 6), (b, h, start), count, D)
-        multiply(scores, KEYS, block, pitch, 4, queries, D)
+        if cap:
+            fill(uncapped, KEYS, 0.0)
+        multiply(uncapped if cap else scores, KEYS, block, pitch, 4, queries, D)
+        for i in range(0, KEYS * PITCH if cap else 0, 4 * WIDE):
+            capped = spread(cap) * tanh(load_wide(uncapped + i, F32))
+            store_upto(scores + i, load_wide(scores + i, F32) + capped, WIDE)
         soften(scores, tops, totals, out, DV)
         pitch = widen(block, v, operand(instruction, 7), (b, h, start), count, DV)
         multiply(out, DV, block, 4, pitch, scores, KEYS)

@@ -65,20 +65,22 @@ def _compile(sources: int) -> Any:
     return execute
 
 
-execute = _compile(fingerprint())
+def _compile_loop(sources: int) -> Any:
+    @numba.njit("void(int64, int64, int64, int64)", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
+    def run(function: int, program: int, count: int, threads: int) -> None:
+        """`function` is the address of `execute`. Called by name, it would be compiled again."""
+        _ = sources
+        for index in range(count):
+            instruction = program + index * INSTRUCTION
+            small = word(instruction + 8) == 0 or word(instruction) == MERGE
+            if small or threads == 1:  # in a forked process, even one OpenMP thread would be fatal
+                call(function, (instruction, 0, 1))
+            else:
+                for thread in numba.prange(threads):
+                    call(function, (instruction, numba.int64(thread), threads))
+
+    return run
 
 
-@numba.njit("void(int64, int64, int64, int64)", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def run(function: int, program: int, count: int, threads: int) -> None:
-    """`function` is the address of `execute`. Called by name, it would be compiled thrice more."""
-    for index in range(count):
-        instruction = program + index * INSTRUCTION
-        small = word(instruction + 8) == 0 or word(instruction) == MERGE
-        if small or threads == 1:  # in a forked process, even one OpenMP thread would be fatal
-            call(function, (instruction, 0, 1))
-        else:
-            for thread in numba.prange(threads):
-                call(function, (instruction, numba.int64(thread), threads))
-
-
+execute, run = _compile(fingerprint()), _compile_loop(fingerprint())
 numba.config.CACHE_DIR = _usual_cache

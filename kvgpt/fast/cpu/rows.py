@@ -4,7 +4,9 @@ from kvgpt.fast.cpu.instructions import (
     ABS,
     ADD,
     DIV,
+    EXP,
     GELU,
+    GET,
     LAYER_NORM,
     MAX,
     MIN,
@@ -13,6 +15,7 @@ from kvgpt.fast.cpu.instructions import (
     RMS_NORM,
     ROUND,
     ROW_MAX,
+    SIGMOID,
     SILU,
     SUB,
     UNZIP,
@@ -105,6 +108,11 @@ def exp(x: Vec) -> Vec:
 
 
 @inline
+def tanh(x: Vec) -> Vec:
+    return 1.0 - 2.0 / (exp(x + x) + 1.0)
+
+
+@inline
 def apply(op: int, x: Vec, y: Vec) -> Vec:
     if op == ADD:
         return x + y
@@ -122,9 +130,11 @@ def apply(op: int, x: Vec, y: Vec) -> Vec:
         return larger(x, 0.0 - x)
     if op == ROUND:
         return rint(x)
-    if SILU <= op <= GELU:  # both are x * sigmoid(something)
-        z = x if op == SILU else 1.5957691216 * (x + 0.044715 * x * x * x)
-        return x / (1.0 + exp(0.0 - z))
+    if SILU <= op <= SIGMOID:  # the first two are x * sigmoid(something)
+        z = 1.5957691216 * (x + 0.044715 * x * x * x) if op == GELU else x
+        return (splat(1.0) if op == SIGMOID else x) / (1.0 + exp(0.0 - z))
+    if op == EXP:
+        return exp(x)
     return x
 
 
@@ -168,6 +178,8 @@ def by_rows_as(op: int, kind: int, instruction: int, thread: int, threads: int) 
         to, left, right = row(out, a, b, c), row(x, a, b, c), row(y, a, b, c)
         if op == PUT:  # out[rows[a, b], c, slots[a, b]] = x[a, b, c]
             to = row(out, word(row(rows, a, b, c)), c, word(row(slots, a, b, c)))
+        if op == GET:  # out[a, b, c] = x[rows[a, b, c]]
+            left = row(x, 0, 0, word(row(rows, a, b, c)))
         if RMS_NORM <= op <= LAYER_NORM:
             normalize(instruction, op == LAYER_NORM, to, left, n, kind)
         elif op == ROW_MAX:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.deferred import real
@@ -64,6 +65,11 @@ class Steer(TorchFunctionMode):
             return self.attend(*found)
         if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
             return stand_in
+        if self.kernel == "triton":
+            if whole := scores.whole_call(func, args, kwargs):
+                return _triton(*whole.call, whole.cap, whole.sink).reshape(whole.shape)
+            if (stand_in := scores.follow(func, args, kwargs)) is not None:
+                return stand_in
         if self.kernel == "causal" and (mask := causal.follow(func, args, kwargs)) is not None:
             self.masks.append(mask)
             return mask
@@ -80,12 +86,10 @@ class Steer(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        if self.kernel == "triton":
+            return _triton(q, k, v, mask, scale)
         keys = as_stored(k)
         values = keys if v is k else as_stored(v)
-        if self.kernel == "triton":
-            from kvgpt.fast.gpu.triton_attention import decode_attention
-
-            return decode_attention(q, mask, *keys, *values, scale)
         if self.kernel == "split":
             count_kernel_call(keys.data, values.data, copied=keys.copied_bytes > 0)
         if T := self.causal_queries(q, mask):
@@ -105,6 +109,12 @@ class Steer(TorchFunctionMode):
         if self.kernel == "split":
             return fused.split_attention(q, *expand_both(k, v), mask, scale, self.shared)
         return fused.masked_attention(q, *expand_both(k, v), mask, scale)
+
+
+def _triton(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *settings: Any) -> Tensor:
+    from kvgpt.fast.gpu.triton_attention import decode_attention
+
+    return decode_attention(q, mask, *as_stored(k), *as_stored(v), *settings)
 
 
 def _causal(q: Tensor, k: Packed, v: Packed, _: None, scale: float | None, T: int) -> Tensor:

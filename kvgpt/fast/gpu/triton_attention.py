@@ -67,7 +67,7 @@ def attend_split(  # type: ignore[no-untyped-def]
     parts, q, mask, mask_b, mask_h, mask_g,
     k, k_scales, k_table, k_b, k_h, K_STRIDE: tl.constexpr,
     v, v_scales, v_table, v_b, v_h, V_STRIDE: tl.constexpr,
-    scale, S, KV: tl.constexpr, G: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    scale, cap, S, KV: tl.constexpr, G: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
     BOOLEAN: tl.constexpr, ONE_MASK: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
@@ -96,7 +96,10 @@ def attend_split(  # type: ignore[no-untyped-def]
             bias = _bias(mask + g[:, None] * mask_g + s[None, :], real & (s[None, :] < S), BOOLEAN)
             wanted = tl.max(bias, 0) > -float("inf")
         keys = _load(k, k_scales, k_table, first_key + s, wanted, d, K_STRIDE, D, query.dtype)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale + bias
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        if cap is not None:
+            scores = cap * (2 * tl.sigmoid(2 * scores) - 1)  # which is tanh
+        scores += bias
         # A running softmax: when the top score rises, shrink what has been added so far.
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink, p = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
@@ -111,13 +114,17 @@ def attend_split(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
 def join_splits(  # type: ignore[no-untyped-def]
-    out, parts, splits, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr
+    out, parts, sink, splits, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr
 ):
     """One query's splits, averaged by the same running softmax."""
     query, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     top = tl.full([], -1e30, tl.float32)
     weight = tl.full([], 0, tl.float32)
     total = tl.zeros([BLOCK_D], tl.float32)
+    if sink is not None:  # one more score, with no value
+        sunk = tl.load(sink + query)
+        top = tl.maximum(top, sunk)
+        weight = tl.exp(sunk - top)
     for start in range(0, splits, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
         at, real = parts + (query * splits + n) * (DV + 2), n < splits
@@ -160,8 +167,9 @@ def decode_attention(
     q: Tensor, mask: Tensor,
     k: Tensor, k_scales: Tensor | None, k_table: Tensor | None,
     v: Tensor, v_scales: Tensor | None, v_table: Tensor | None, scale: float | None = None,
+    cap: float | None = None, sink: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """scaled_dot_product_attention, with keys and values each given as (data, scales, table)."""
+    """`plain_attention`, with keys and values each given as (data, scales, table)."""
     count_kernel_call(k, v)
     (B, KV, G, D), DV = q.shape, v.shape[-1]
     S = (k if k_table is None else k_table).shape[2]
@@ -182,9 +190,10 @@ def decode_attention(
     attend_split[B * KV, splits, group_blocks](
         parts, q.contiguous(), mask, *mask.stride()[:3],
         *_stream(k, k_scales, k_table), *_stream(v, v_scales, v_table),
-        scale, S, KV, G, D, DV, mask.dtype == torch.bool, one_mask, block_g, block_d, block_s,
+        scale, cap, S, KV, G, D, DV, mask.dtype == torch.bool, one_mask, block_g, block_d, block_s,
         num_stages=stages,
     )  # fmt: skip
     out = q.new_empty(B, KV, G, DV)
-    join_splits[(B * KV * G,)](out, parts, splits, DV, block_d, 32)
+    sink = None if sink is None else sink.contiguous()
+    join_splits[(B * KV * G,)](out, parts, sink, splits, DV, block_d, 32)
     return out
