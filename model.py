@@ -625,7 +625,7 @@ class State(nn.Module):
             return torch.zeros(1, *self.shape, dtype=torch.float32, device=pos.device)
         first = pos[:, :1]
         stored = cast(StateCache, own_part(cache, self)).after(first - 1)
-        return (stored * (first > 0).float()).unflatten(1, self.shape)
+        return (stored * (first > 0).float()).view(-1, *self.shape)
 
     def write(self, cache: LayerCache | None, pos: Tensor, value: Tensor) -> None:
         """Keep `value`, (B, *shape), as the state after the tokens at `pos`."""

@@ -27,7 +27,7 @@ from kvgpt.training.optim import Optimizer
 from kvgpt.training.setup import fresh_config
 from kvgpt.variants.registry import make_config
 
-ROWS, NEW_TOKENS, ROUNDS = 8, 100, 5
+ROWS, NEW_TOKENS, ROUNDS = 8, 200, 3
 VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
     "sinks": ({"window": 256}, 1.5),
     "delta": ({}, 1.5),
@@ -97,9 +97,8 @@ def main() -> None:
         "SmolLM2's shape": SHAPES["smollm2"],
     }
     for label, config in shapes.items():
-        print(
-            f"\n{label}, {ROWS} rows of {tokens:,} tokens\n{facts(decoding(config, tokens, device))}"
-        )
+        print(f"\n{label}, {ROWS} rows of {tokens:,} tokens")
+        print(facts(decoding(config, tokens, device)))
     cases = [(name, context) for name in ("quick", "gqa", "default") for context in (None, tokens)]
     print(f"\n{facts(training(name, context, device) for name, context in cases)}")
 

@@ -14,6 +14,13 @@ SHAPES = [
     {"mlp": "gelu", "norm": "layer", "bias": "all", "positions": "learned", "n_kv_head": 6},
     {"n_kv_head": 1, "window": 7, "full_layers": (1,)},
 ]
+# The shipped variants, with settings that make a short text show what each one changes.
+VARIANT_SHAPES = [
+    {"attention": "sinks", "window": 5, "variant": {"sinks": 2}},
+    {"attention": "shared", "window": 6, "full_layers": (2, 3), "n_layer": 4},
+    {"attention": "delta", "n_layer": 4},
+    {"attention": "softcap", "variant": {"cap": 1.5}},
+]
 
 
 def paged_cache(model, rows, length, int8=False):
@@ -51,3 +58,21 @@ def biased_scores(monkeypatch):
         return torch.where(rule(self, pos, key_pos), -slopes * distance, -torch.inf)
 
     monkeypatch.setattr(model_py.Attention, "visible", visible)
+
+
+class LearnedSinks(model_py.GroupedAttention):
+    """As in gpt-oss: each head has one more score, which takes weight and has no value."""
+
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.sinks = torch.nn.Parameter(torch.zeros(config.n_head))
+
+    def change(self, scores):
+        sinks = (10 * self.sinks)[:, None, None].expand(*scores.shape[:3], 1)
+        return torch.cat([scores, sinks.float()], dim=-1)
+
+    def forward(self, x, pos, rope, cache):
+        q, k, v = self.project(x)
+        (k, v), key_pos = self.remember(cache, pos, rope(k), v)
+        scores = self.change(model_py.score(rope(q), k))
+        return self.join_heads(model_py.average(scores, v, self.visible(pos, key_pos)))

@@ -29,6 +29,7 @@ def pool_bytes(kinds: list[Kind], counts: list[int]) -> int:
 
 def divide(memory: int, kinds: list[Kind], demands: list[Demand], max_rows: int) -> list[int]:
     """How many blocks of each kind to allocate."""
+    demands = [demand for demand in demands if demand.samples]
     least = _least(memory, kinds, demands)
     wanted = [
         sum(x.samples * x.width * kind.blocks_for(x.tokens) for x in demands) for kind in kinds

@@ -141,8 +141,7 @@ def _recipe(node: Any) -> scores.Recipe | None:
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return None
     if node.target is score:
-        q = node.args[0] if node.args else node.kwargs["q"]
-        return scores.first_recipe(_example(q).shape[-1], *node.args, **node.kwargs)
+        return scores.first_recipe(node.args, node.kwargs, _example)
     if getattr(_example(node), "dtype", None) != torch.float32:
         return None
     return scores.next_recipe(node.target, node.args, node.kwargs, _recipe)

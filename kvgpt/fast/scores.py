@@ -16,6 +16,8 @@ from kvgpt.fast.calls import AttentionCall
 from kvgpt.fast.deferred import CAN_DEFER, Deferred, all_real
 from kvgpt.fast.packed import tensors_in
 
+LOOKS_AT_THE_DTYPE = {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
+
 
 class Recipe(NamedTuple):
     """Stands for cap * tanh(scale * q k), with `extra` after it. Of tensors, or of graph nodes."""
@@ -31,16 +33,18 @@ class UnmadeScores(Deferred):
     recipe: Recipe
 
 
-def first_recipe(width: int, q: Any, k: Any, scale: float | None = None) -> Recipe:
-    """From the width of a head, and the arguments of `score`."""
-    return Recipe(q, k, width**-0.5 if scale is None else scale)
+def first_recipe(args: Any, kwargs: Any, tensor_of: Callable[[Any], Tensor]) -> Recipe:
+    """From the arguments of `score`."""
+    given = dict(zip(("q", "k", "scale"), args, strict=False)) | kwargs
+    q, scale = given["q"], given.get("scale")
+    return Recipe(q, given["k"], tensor_of(q).shape[-1] ** -0.5 if scale is None else scale)
 
 
 def next_recipe(
     func: Any, args: Any, kwargs: Any, recipe_of: Callable[[Any], Recipe | None]
 ) -> Recipe | None:
     """What this call makes of some scores, if the kernels can do it too."""
-    name = getattr(func, "__name__", str(func)).strip("_")
+    name = getattr(func, "__name__", str(func)).replace("__", "")  # in place, it keeps one _
     if name in ("cat", "concat", "concatenate") and args:
         dim = args[1] if len(args) > 1 else kwargs.get("dim")
         if dim not in (-1, 3) or len(args[0]) != 2 or recipe_of(args[0][1]):
@@ -70,10 +74,14 @@ def _recipe_of(x: Any) -> Recipe | None:
 
 
 def follow(func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """A stand-in for this call's result, if that is some scores."""
+    """This call's result, if it needs no scores to be made. For scores, that is a stand-in."""
     if func is model.score and CAN_DEFER and not torch.is_grad_enabled():
-        q = args[0] if args else kwargs["q"]
-        recipe = first_recipe(q.shape[-1], *args, **kwargs)
+        recipe = first_recipe(args, kwargs, lambda x: x)
+    elif func in LOOKS_AT_THE_DTYPE and _recipe_of(args[0]):
+        made: Tensor = func(
+            torch.empty(0, dtype=torch.float32, device=args[0].device), *args[1:], **kwargs
+        )
+        return made
     elif args and any(map(_recipe_of, tensors_in(args[:2]))):
         if (found := next_recipe(func, args, kwargs, _recipe_of)) is None:
             return None

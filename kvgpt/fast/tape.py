@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -32,7 +31,8 @@ from kvgpt.fast.cpu.attention import AHEAD, TILE
 from kvgpt.fast.cpu.launch import Instruction, encode, floats, number, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
 from kvgpt.fast.deferred import Deferred, all_real
-from kvgpt.fast.masks import additive
+from kvgpt.fast.indices import IndexStep, check_bounds, index_step
+from kvgpt.fast.masks import without_repeats
 from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in
 from kvgpt.fast.sharing import SharedResultChangedError, SharedResults
 
@@ -118,7 +118,9 @@ class Recorder(TorchDispatchMode):
             raise NotImplementedError(f"{func} gives Python a value that a replay would not update")
         if self.constants.adopt(func, (args, kwargs), out):
             return out
-        if not (isinstance(out, Tensor) and self.translate(func, out, args, kwargs)):
+        if isinstance(out, Tensor) and (step := index_step(func, args, kwargs, out)):
+            self.steps.append(step)
+        elif not (isinstance(out, Tensor) and self.translate(func, out, args, kwargs)):
             self.steps.append(partial(_into, list(tensors_in(out)), func, args, kwargs))
         return out
 
@@ -140,7 +142,8 @@ class Recorder(TorchDispatchMode):
                 x = x.expand(*places, buffer.shape[1], buffer.shape[3])  # one row comes squeezed
                 checked = self.in_bounds(rows, len(buffer)), self.in_bounds(slots, buffer.shape[2])
                 indices = [i[:, :, None, None].expand(x.shape) for i in checked]
-                self.emit(ops.PUT, x.shape, buffer, x, None, *indices)
+                shared = x.numel() >= SHARED_FROM
+                self.emit(ops.PUT, x.shape, buffer, x, None, *indices, splits=shared)
             case _:
                 self.steps.append(partial(func, *args, **kwargs))
         return out
@@ -183,14 +186,35 @@ class Recorder(TorchDispatchMode):
             x if x is None or isinstance(x, Tensor) else floats(out.shape[-1:]).fill_(x)
             for x in inputs
         ]
-        operands = (x if x is None else x.expand(out.shape) for x in tensors)
-        self.emit(op, out.shape, out, *operands, splits=out.numel() >= SHARED_FROM)
+        operands = [out, *(x if x is None else x.expand(out.shape) for x in tensors)]
+        self.emit(op, out.shape, *operands, splits=out.numel() >= SHARED_FROM)
         return out
 
     def in_bounds(self, index: Tensor, size: int) -> Tensor:
         """The kernels follow an index blindly, so each replay checks it first."""
-        checked: Tensor = self.once(_checked_index, (index, size), {})
-        return checked
+
+        def checked() -> Tensor:
+            out = torch.empty(index.shape, dtype=torch.int64, device="cpu")
+            self.steps.append(step := IndexStep(check_bounds, index, size, out))
+            step()
+            return out
+
+        result: Tensor = self.shared.once(check_bounds, (index, size), {}, checked)
+        return result
+
+    def bias(self, mask: Tensor) -> Tensor:
+        """The mask in the order that the kernel reads: (B, KV, fours of queries, numbers)."""
+
+        def interleaved() -> Tensor:
+            rows = without_repeats(mask[(None,) * (4 - mask.ndim)])
+            rows = rows.view(torch.int8) if rows.dtype == torch.bool else rows
+            B, KV, G, S = rows.shape
+            out = floats(B, KV, -(-G // 4), 4 * (S + -S % TILE)).fill_(-math.inf)
+            self.emit(ops.BIAS, rows.shape, out, rows)
+            return out
+
+        result: Tensor = self.shared.once(ops.BIAS, (mask,), {}, interleaved)
+        return result
 
     def run_from(self, start: int) -> None:
         """The recording needs values too, and PyTorch's 16-bit products can be very slow."""
@@ -236,7 +260,7 @@ class Recorder(TorchDispatchMode):
         elif func is aten.layer_norm.default and len(args[1]) == 1:
             weight, bias, eps = [*args[2:], *[None, None, 1e-5][len(args) - 2 :]][:3]
             self.rowwise(ops.LAYER_NORM, out, x, 1 if weight is None else weight, bias, eps or 0)
-        elif func is aten.bmm.default and x.numel() * out.shape[2] < 2**21:
+        elif func is aten.bmm.default and (x.shape[1] <= 8 or x.numel() * out.shape[2] < 2**21):
             self.emit(ops.BMM, (*x.shape, out.shape[2]), out, x, args[1], splits=x.numel() >= 512)
         else:
             return False
@@ -246,8 +270,17 @@ class Recorder(TorchDispatchMode):
         if not simple(x, weight, bias) or weight.ndim != 2 or not weight.is_contiguous():
             return None
         (N, K), M, start = weight.shape, math.prod(x.shape[:-1]), len(self.steps)
-        if K % 8 or N < 8 or x.shape[-1] != K or (M > MAX_ROWS and x.dtype == torch.float32):
+        if K % 8 or x.shape[-1] != K or (M > MAX_ROWS and x.dtype == torch.float32):
             return None
+        if N < 8:  # the kernel takes eight rows of weights at once
+            eight = weight.new_zeros(8, K)
+            self.rowwise(ops.COPY, eight[:N], weight)
+            self.run_from(start)
+            y = cast(Tensor, self.linear(x, eight))[..., :N]
+            out = torch.empty(y.shape, dtype=y.dtype)
+            self.rowwise(ops.COPY if bias is None else ops.ADD, out, y, bias)
+            self.run_from(len(self.steps) - 1)
+            return out
         shape, dtype = (*x.shape[:-1], N), x.dtype
         y, twin = floats(shape), self.narrow.get(weight.data_ptr())
         weight = twin if twin is not None and twin.shape == weight.shape else weight
@@ -272,7 +305,7 @@ class Recorder(TorchDispatchMode):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None,
         cap: float | None = None, sink: Tensor | None = None,
     ) -> Tensor | None:  # fmt: skip
-        if not (simple(q, k, v) and mask.is_cpu):
+        if not (simple(q, k, v) and mask.is_cpu and (mask.dtype == torch.bool or simple(mask))):
             return None
         (B, KV, G, D), S = q.shape, k.shape[2]
         DV = v.shape[-1]
@@ -285,8 +318,8 @@ class Recorder(TorchDispatchMode):
             return None
         count_kernel_call(keys.data, values.data)
         fours = -(-G // 4)
-        bias = self.once(_interleaved_bias, (mask,), {}).expand(B, KV, fours, -1)
         start, threads = len(self.steps), thread_count()
+        bias = self.bias(mask).expand(B, KV, fours, -1)
         scale = D**-0.5 if scale is None else scale
         scaled = self.rowwise(ops.MUL, floats(q.shape), q, scale)
         splits = threads if 8 * threads > B * KV else 1  # with few heads, threads share each
@@ -308,25 +341,6 @@ class Recorder(TorchDispatchMode):
         out = self.rowwise(ops.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)
         return out
-
-
-def _checked_index(index: Tensor, size: int) -> Tensor:
-    """Counted from the start, as PyTorch also takes indices from the end."""
-    values = index.numpy()
-    low, high = values.min(), values.max()
-    if low < -size or high >= size:
-        raise IndexError(f"index {high if high >= size else low} is out of bounds for size {size}")
-    return index % size if low < 0 else index.clone()
-
-
-def _interleaved_bias(mask: Tensor) -> Tensor:
-    """In the kernel's order: (..., fours of queries, pairs of keys x 4 queries x 2 keys)."""
-    bias = torch.atleast_2d(additive(mask))
-    bias = bias.expand(*bias.shape[:-2], 4, -1) if bias.shape[-2] == 1 else bias
-    bias = F.pad(bias, (0, -bias.shape[-1] % TILE, 0, -bias.shape[-2] % 4), value=-math.inf)
-    pairs: Tensor = bias.contiguous().view(torch.int64)  # so that two numbers move as one
-    pairs = pairs.unflatten(-2, (-1, 4)).mT.flatten(-2)
-    return pairs.view(torch.float32)
 
 
 def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
@@ -377,5 +391,5 @@ def record(
             call()
         return out
 
-    replay.pytorch_calls = sum(not isinstance(s, Instruction) for s in recorder.steps)  # type: ignore[attr-defined]
+    replay.pytorch_calls = sum(not isinstance(s, Instruction | IndexStep) for s in recorder.steps)  # type: ignore[attr-defined]
     return replay

@@ -1,4 +1,4 @@
-"""When two runs of a model should agree and do not, find the layer at fault and see what it uses."""
+"""When two runs should agree and do not, find the layer at fault, and see what it uses."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -48,7 +48,8 @@ class _Watcher(TorchFunctionMode):
 
 
 def _watch(model: GPT, run: Callable[[], object]) -> _Watcher:
-    with ExitStack() as stack, _Watcher() as watcher:
+    watcher = _Watcher()
+    with ExitStack() as stack, watcher:
         for attn in model.attentions():
             stack.enter_context(attn.register_forward_pre_hook(watcher.entered))
             stack.enter_context(attn.register_forward_hook(watcher.left))

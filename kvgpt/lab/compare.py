@@ -183,10 +183,17 @@ def show(result: dict[str, Any]) -> str:
         "decode/s",
     ]
     rows = [
-        [r["name"], against_first(r, "val_loss", ".3f"), against_first(r, "recall", ".0%")]
-        + [f"{r['parameters']:,}", per_token(r), f"{r['cache_growth']['fixed']:,}"]
-        + [f"{r['chats_per_gb']:,}"]
-        + [both(r, "prefill"), both(r, "decode")]
+        [
+            r["name"],
+            against_first(r, "val_loss", ".3f"),
+            against_first(r, "recall", ".0%"),
+            f"{r['parameters']:,}",
+            per_token(r),
+            f"{r['cache_growth']['fixed']:,}",
+            f"{r['chats_per_gb']:,}",
+            both(r, "prefill"),
+            both(r, "decode"),
+        ]
         for r in result["rows"]
     ]
     legend = (

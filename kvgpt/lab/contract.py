@@ -221,7 +221,7 @@ def states_carried(model: GPT, tokens: Tensor) -> None:
         if isinstance(module, State):
             watch(name, module)
     cache = model.new_cache(ROWS, LENGTH)
-    for start, end in [(0, 5), (5, 6)]:
+    for start, end in [(0, 5), (5, 6)] if calls else []:
         model(tokens[:, start:end], start, cache)
         for name, made in calls.items():
             in_order = made[-1:] == ["write"] and set(made[:-1]) == {"read"}
@@ -383,7 +383,7 @@ def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: boo
 
 
 CHECKS: list[Callable[[GPT, Tensor], Any]] = [
-    slot_rule, declared_bytes, states_carried, nothing_on_self, causality, spelled_out,
+    slot_rule, states_carried, declared_bytes, nothing_on_self, causality, spelled_out,
     window_kept, repeated_step, cached_whole, cached_chunks, cached_ragged, cached_paged,
     stale_slots, fixed_buffers, gradients, memorises, round_trip, fast_paths,
 ]  # fmt: skip

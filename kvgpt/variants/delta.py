@@ -5,6 +5,8 @@ times that matrix recalls a value. Its size does not depend on the text's length
 everything. Every fourth layer is ordinary attention, which can.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -41,7 +43,7 @@ class DeltaAttention(GroupedAttention):
 
         heads = F.silu(self.convolve(self.qkv(x).float(), pos, cache))
         q, k, v = heads.unflatten(-1, (-1, D)).transpose(1, 2).split([H, KV, KV], dim=1)
-        q = unit_length(q) * D**-0.5
+        q = unit_length(q) / math.sqrt(D)
         k = unit_length(k)
 
         # Each token chooses how much of the memory fades, and how strongly it is itself written.
@@ -71,7 +73,7 @@ class DeltaAttention(GroupedAttention):
 
 def unit_length(x: Tensor) -> Tensor:
     D = x.shape[-1]
-    return F.rms_norm(x, (D,), eps=1e-6 / D) * D**-0.5
+    return F.rms_norm(x, (D,), eps=1e-6 / D) / math.sqrt(D)
 
 
 def one_token(
@@ -95,7 +97,8 @@ def in_chunks(
 
     def cut(x: Tensor) -> Tensor:
         """(..., T, width) to (N, ..., L, width). The padding's zeros leave the memory alone."""
-        return F.pad(x, (0, 0, 0, -T % L)).unflatten(-2, (-1, L)).movedim(-3, 0)
+        padded = F.pad(x, (0, 0, 0, -T % L))
+        return torch.unflatten(padded, -2, (-1, L)).movedim(-3, 0)
 
     q = cut(q.unflatten(1, (KV, -1)))  # (N, B, KV, G, L, D)
     k, v, beta = cut(k), cut(v), cut(beta[..., None])

@@ -9,7 +9,6 @@ for ever in constant memory.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvgpt.model import GPTConfig, GroupedAttention, LayerCache, Rotary, attend, score
@@ -18,8 +17,8 @@ from kvgpt.model import GPTConfig, GroupedAttention, LayerCache, Rotary, attend,
 class SinkAttention(GroupedAttention):
     def __init__(self, config: GPTConfig, layer: int, sinks: int = 4) -> None:
         super().__init__(config, layer)
-        if not 0 <= sinks < config.context:
-            raise ValueError(f"sinks must be from 0 to {config.context - 1}, not {sinks}")
+        if not 0 < sinks < config.context:
+            raise ValueError(f"sinks must be from 1 to {config.context - 1}, not {sinks}")
         self.sinks = sinks
         self.recent = config.window or config.context - sinks
         if layer not in config.full_layers:
@@ -52,9 +51,12 @@ class SinkAttention(GroupedAttention):
         in_cache = Rotary(self.config, pos.clamp(max=self.window - 1))(q)
 
         # A bias on the sinks' scores makes up the difference. They are in the first slots.
-        sinks = k[:, :, : self.sinks]
-        is_sink = key_pos[:, None, None, : self.sinks] < self.sinks
-        bias = score(in_cache - in_text, sinks) * is_sink.float()  # (B, H, T, sinks)
-        bias = F.pad(bias, (0, k.shape[2] - sinks.shape[2]))
-        mask = bias + torch.where(self.visible(pos, key_pos), 0.0, -torch.inf)
-        return self.join_heads(attend(in_text, k, v, mask.to(q.dtype)))
+        n = self.sinks
+        is_sink = key_pos[:, None, None, :n] < n
+        bias = score(in_cache - in_text, k[:, :, :n]) * is_sink.float()  # (B, H, T, n)
+
+        hidden = torch.where(self.visible(pos, key_pos), 0.0, -torch.inf).to(q.dtype)
+        for_sinks = (hidden[..., :n] + bias).to(q.dtype)
+        for_window = hidden[..., n:].expand(*q.shape[:3], -1)
+        mask = torch.cat([for_sinks, for_window], dim=-1)  # (B, H, T, S)
+        return self.join_heads(attend(in_text, k, v, mask))

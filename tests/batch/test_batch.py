@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import torch
 from conftest import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from kvgpt.batch.blocks import BlockManager, Sequence
 from kvgpt.batch.engine import Engine, batch
 from kvgpt.batch.scheduler import Job, Scheduler
+from kvgpt.cache.kinds import Kind
 from kvgpt.cache.paged import Pool
 from kvgpt.common.errors import UserError
 from kvgpt.generate import generate
@@ -82,7 +84,7 @@ def test_samples_and_beams_share_the_prompt(setting):
     assert result["saved_by_sharing"] > 0.6
 
 
-def test_blocks_behind_a_window_are_freed():
+def test_a_window_takes_only_its_own_blocks():
     model, settings = tiny(window=8), {"max_new_tokens": 90, "ignore_eos": True}
     result = served(model, [{"prompt": str(i)} for i in range(8)], 8 * 12, **settings)
     assert (result["peak_concurrency"], result["preemptions"]) == (8, 0)
@@ -122,16 +124,42 @@ def test_beam_search_matches_transformers_on_gpt2():
         )
 
 
+GROWING, STATE = Kind(2), Kind(2, capacity=2, slots=[0, 1] * 6)
+RING = Kind(2, capacity=3, slots=[0] + [1, 2] * 6)  # one sink, and a window of two
+
+
 class Serving(RuleBasedStateMachine):
     """The real scheduler over a mock pool, in which each slot remembers the text up to it."""
 
-    def __init__(self):
-        super().__init__()
-        self.blocks = BlockManager(16, 2)
+    @initialize(
+        kinds=st.sampled_from([[GROWING], [RING], [STATE, GROWING], [GROWING, RING, STATE]])
+    )
+    def start(self, kinds):
+        counts = [3 * kind.blocks_for(10) + 1 for kind in kinds]
+        self.blocks, self.patch = BlockManager(kinds, counts, self.copy), pytest.MonkeyPatch()
+        self.patch.setattr("kvgpt.batch.scheduler.SHORTEST_SNAPSHOT", 1)
         self.scheduler, self.slots, self.arrivals = Scheduler(self.blocks, 6, chunk=5), {}, 0
 
-    def write(self, sequence, at):
-        self.slots[sequence.blocks[at // 2], at % 2] = sequence.tokens[: at + 1]
+    def copy(self, copies):
+        self.slots |= {
+            (kind, target, i): self.slots.get((kind, source, i))
+            for kind, source, target in copies
+            for i in range(2)
+        }
+
+    def places(self, sequence, at):
+        for number, kind in enumerate(self.blocks.kinds):
+            block, within = divmod(kind.slots[at] if kind.capacity else at, 2)
+            yield number, sequence.tables[number][block], within
+
+    def write(self, sequence, at, writers):
+        """Only `writers` may point at the block, and all that went before must be there."""
+        newest = {place: i for i in range(at) for place in self.places(sequence, i)}
+        assert all(self.slots[place] == sequence.tokens[: i + 1] for place, i in newest.items())
+        for kind, block, within in self.places(sequence, at):
+            holders = self.blocks.each[kind].holders[block]
+            assert holders == sum(block in s.tables[kind] for s in writers)
+            self.slots[kind, block, within] = sequence.tokens[: at + 1]
 
     @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=7), width=st.integers(1, 3))
     def arrive(self, prompt, width):
@@ -141,26 +169,13 @@ class Serving(RuleBasedStateMachine):
     @rule(rng=st.randoms(use_true_random=False))
     def step(self, rng):
         for sequence, end in self.scheduler.prefills():
+            (job,) = [job for job in self.scheduler.running if sequence in job.sequences]
             for at in range(sequence.stored, end):
-                # Only paused beams, which wait for this very write, may already point at it.
-                (job,) = [job for job in self.scheduler.running if sequence in job.sequences]
-                block = sequence.blocks[at // 2]
-                assert self.blocks.holders[block] == sum(block in s.blocks for s in job.sequences)
-                self.write(sequence, at)
-        jobs, copies = self.scheduler.decodes()
-        for source, target in copies:
-            self.slots |= {(target, i): self.slots.get((source, i)) for i in range(2)}
-        for job in jobs:
+                self.write(sequence, at, job.sequences)  # paused beams wait for this very write
+        for job in self.scheduler.decodes():
             for s in job.sequences:
-                assert (
-                    self.blocks.holders[s.blocks[s.stored // 2]] == 1
-                )  # never written while shared
-                self.write(s, s.stored)
+                self.write(s, s.stored, [s])
                 self.blocks.mark_stored(s, s.stored + 1)
-                assert all(
-                    self.slots[s.blocks[i // 2], i % 2] == s.tokens[: i + 1]
-                    for i in range(s.stored)
-                )
             parents = job.sequences
             job.sequences = [self.blocks.fork(rng.choice(parents)) for _ in range(job.width)]
             for child in job.sequences:
@@ -172,32 +187,33 @@ class Serving(RuleBasedStateMachine):
 
     @invariant()
     def no_block_leaks_or_is_freed_twice(self):
-        held = Counter(b for job in self.scheduler.running for s in job.sequences for b in s.blocks)
-        assert self.blocks.holders == [held[block] for block in range(16)]
-        assert set(self.blocks.free) == set(range(16)) - set(held)
+        sequences = [s for job in self.scheduler.running for s in job.sequences]
+        sequences += filter(None, [self.scheduler.snapshot])
+        for kind, blocks in enumerate(self.blocks.each):
+            held = Counter(block for s in sequences for block in s.tables[kind])
+            assert blocks.holders == [held[block] for block in range(blocks.count)]
+            assert set(blocks.free) == set(range(blocks.count)) - set(held)
 
     def teardown(self):  # nothing starves
-        import random
-
-        for _ in range(20 * self.arrivals):
-            self.step(random.Random(0))
-        assert (self.scheduler.running, self.scheduler.waiting, len(self.blocks.free)) == (
-            [],
-            [],
-            16,
-        )
+        if hasattr(self, "patch"):
+            for _ in range(20 * self.arrivals):
+                self.step(random.Random(0))
+            self.patch.undo()
+            assert self.scheduler.running == self.scheduler.waiting == []
+            assert all(len(blocks.free) == blocks.count for blocks in self.blocks.each)
 
 
 TestServing = Serving.TestCase
+TestServing.settings = settings(max_examples=80)
 
 
 def test_a_long_prompt_does_not_stall_the_others():
-    scheduler = Scheduler(BlockManager(100, 4), 8, chunk=16)
+    scheduler = Scheduler(BlockManager([Kind(4)], [100], lambda _: None), 8, chunk=16)
     short, long = Job(0, [Sequence([1, 2])], 9), Job(1, [Sequence([3] * 200)], 210)
     scheduler.add(short)
     scheduler.add(long)
     assert [end for _, end in scheduler.prefills()] == [1, 15]
-    assert scheduler.decodes()[0] == [short]
+    assert scheduler.decodes() == [short]
 
 
 def test_a_request_larger_than_the_pool_is_told_what_it_needs():

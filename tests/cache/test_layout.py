@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 from conftest import tiny
-from edits import SHAPES
+from edits import SHAPES, VARIANT_SHAPES
 
 from kvgpt.cache.describe import describe, measure, number_bytes
 from kvgpt.decoding.session import Session
@@ -17,7 +17,7 @@ from kvgpt.tokens.tokenizer import Tokenizer
 @pytest.mark.parametrize("length", [1, 8, 40])
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES + VARIANT_SHAPES)
 def test_the_described_bytes_are_the_allocated_bytes(shape, dtype, int8, length):
     model = tiny(dtype, **shape)
     allocated = model.new_cache(3, length, int8=int8).nbytes

@@ -1,18 +1,22 @@
 """Run by test_triton.py as a process, since Triton chooses its interpreter at import."""
 
 import sys
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
 import torch
 from conftest import random_tokens, tiny
-from edits import SHAPES, biased_scores, paged_cache, without_inductor
+from edits import SHAPES, VARIANT_SHAPES, LearnedSinks, biased_scores, paged_cache, without_inductor
 
+from kvgpt.cache.describe import borrowing, caching
 from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
+from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.gpu import triton_attention as kernels
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.fast.packed import Packed
-from kvgpt.model import read_stream
+from kvgpt.fast.sharing import storage
+from kvgpt.model import VARIANTS, read_stream
 
 
 def kernel_matches_float64(device, dtypes, shapes=((1, 5, 16), (3, 200, 24), (40, 70, 64))):
@@ -65,6 +69,24 @@ def both_routes_match(shape, int8, paged):
 
 
 @torch.inference_mode()
+def a_variant_keeps_the_kernel_on_both_routes(shape, int8, paged):
+    model, tokens = tiny(**shape), random_tokens(2, 20)
+    cache = paged_cache(model, 2, 20, int8)(20) if paged else model.new_cache(2, 20, int8=int8)
+    model(tokens[:, :15], 0, cache)
+    step = tokens[:, :1], torch.tensor([[15], [15]]), cache
+    expected, layers = model(*step), len(caching(model) + borrowing(model))
+    storages = {storage(x) for layer in cache.layers for x in layer.buffers}
+    with pytest.MonkeyPatch.context() as patch:
+        without_inductor(patch)
+        compiled = compile_blocks(model, use_decode_kernel)
+        for runner, kernels_of in [(compiled, nullcontext()), (model, steering("triton"))]:
+            with counting(coverage := Coverage(), storages), kernels_of:
+                found = runner(*step)
+            torch.testing.assert_close(found, expected, atol=0.02 if int8 else 1e-4, rtol=0)
+            assert coverage.layers_read_in_place == layers, (shape, coverage)
+
+
+@torch.inference_mode()
 def inductor_never_copies_the_cache(paged):
     """The GPU's whole route but for the graph, with Inductor's CPU code in place of its Triton."""
     model, tokens = tiny(n_layer=1), random_tokens(2, 20)
@@ -108,6 +130,10 @@ def interpret():
     with pytest.MonkeyPatch.context() as patch:
         biased_scores(patch)
         both_routes_match({}, False, False)
+    VARIANTS["learned"] = LearnedSinks
+    for shape in [*VARIANT_SHAPES, {"attention": "learned"}]:
+        for packed in (False, True):
+            a_variant_keeps_the_kernel_on_both_routes(shape, int8=packed, paged=packed)
     torch.compiler.reset()
     for paged in (False, True):
         inductor_never_copies_the_cache(paged)
@@ -154,7 +180,8 @@ def build():
     paged = data, scales, torch.empty(2, 2, 2048).long()
     q = torch.empty(2, 2, 3, 64).half()
     kernels.decode_attention(q, torch.zeros(2, 2, 3, 2048), *paged, *paged)
-    assert len(sizes) == 22
+    kernels.decode_attention(q, mask, *paged, *paged, cap=50.0, sink=torch.zeros(2, 2, 3, 1))
+    assert len(sizes) == 28
     assert all(sizes)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import process, tiny
-from edits import SHAPES, paged_cache
+from edits import SHAPES, VARIANT_SHAPES, paged_cache
 from torch._subclasses import FakeTensorMode
 
 from kvgpt.generate import sample
@@ -24,7 +24,7 @@ def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_75_86_and_90(j
 
 
 @pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES + VARIANT_SHAPES)
 def test_a_step_stays_on_its_device_and_never_reads_a_value(shape, int8):
     """Meta tensors have no values, so whatever would break a CUDA graph fails here."""
     model = tiny(vocab_size=264, **shape).to("meta")

@@ -102,7 +102,7 @@ def test_a_first_save_that_was_cut_short_can_be_run_again(text, monkeypatch):
 
 def test_a_newer_format_asks_for_an_upgrade(kvgpt):
     Path("run").mkdir()
-    Path("run/checkpoint.json").write_text('{"format_version": 3}')
+    Path("run/checkpoint.json").write_text('{"format_version": 99}')
     assert "upgrade" in kvgpt.refuses("generate", "run")
 
 

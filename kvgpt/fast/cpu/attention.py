@@ -28,6 +28,7 @@ from kvgpt.fast.cpu.simd import (
     spread,
     store,
     store_one,
+    store_two,
     store_upto,
     store_word,
     swap_pairs,
@@ -182,6 +183,35 @@ def sweep(kind: int, values: bool, job: Job) -> None:
         sweep_as(F16, True, values, job)
     else:
         sweep_as(F32, True, values, job)
+
+
+@inline
+def as_bias(x: Vec, kind: int) -> Vec:
+    """A boolean becomes 0 or, by overflowing, -inf."""
+    return (x - 1.0) * 3e38 * 3e38 if kind == I8 else x
+
+
+@compiled()
+def interleave(instruction: int) -> None:
+    """Lay a mask (B, KV, G, S) out as scores are. The padding of its output is -inf already."""
+    _, _, B, KV, G, S = operand(instruction, -1)
+    out, mask = operand(instruction, 0), operand(instruction, 1)
+    pairs = S & -2 if mask.s3 == size_of(mask.kind) else 0
+    for head in range(B * KV):
+        b, h = divmod(head, KV)
+        for g in range(G if G > 1 else 4):  # a single row serves all four queries
+            at, to = row(mask, b, h, g if G > 1 else 0), row(out, b, h, g // 4) + 8 * (g % 4)
+            if G > 1:
+                for i in range(0, pairs, 2):
+                    two = as_bias(load_two(at + i * mask.s3, mask.kind), mask.kind)
+                    store_two(to + 16 * i, F32, two)
+            elif g == 0:
+                for i in range(0, pairs, 2):
+                    two = as_bias(load_two(at + i * mask.s3, mask.kind), mask.kind)
+                    store(to + 16 * i, F32, two)
+            for i in range(pairs, S):
+                one = as_bias(load_one(at + i * mask.s3, mask.kind), mask.kind)
+                store_one(to + 32 * (i // 2) + 4 * (i % 2), F32, one)
 
 
 @compiled()

@@ -1,6 +1,6 @@
 """Matrix products, which read each weight once however many rows there are."""
 
-from kvgpt.fast.cpu.instructions import compiled, inline, operand, row, size_of
+from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
 from kvgpt.fast.cpu.rows import STRIDED, get, put, unzipped
 from kvgpt.fast.cpu.simd import (
     BF16,
@@ -20,7 +20,9 @@ from kvgpt.fast.cpu.simd import (
     prefetch,
     splat,
     splat_wide,
+    spread,
     store_one,
+    store_upto,
     sums,
 )
 
@@ -32,12 +34,32 @@ Tile = tuple[Three, Three, Three, Three]
 Four = tuple[int, int, int, int]  # addresses
 
 
+@inline
+def bmm_in_wide_rows(out: Operand, x: Operand, y: Operand, b: int, M: int, K: int, N: int) -> None:
+    """For fp32. Four rows of x go together, so each vector of y is loaded once for them all."""
+    for m in range(0, M, 4):
+        p, q = row(x, 0, b, m), row(x, 0, b, min(m + 1, M - 1))
+        r, s = row(x, 0, b, min(m + 2, M - 1)), row(x, 0, b, min(m + 3, M - 1))
+        for n in range(0, 4 * N, 4 * WIDE):
+            e = f = g = h = splat_wide(0.0)
+            for k in range(K):
+                at, vector = k * x.s3, load_wide(row(y, 0, b, k) + n, F32)
+                e, f = e + spread(p + at) * vector, f + spread(q + at) * vector
+                g, h = g + spread(r + at) * vector, h + spread(s + at) * vector
+            for i, total in enumerate((e, f, g, h)):
+                store_upto(row(out, 0, b, min(m + i, M - 1)) + n, total, WIDE)
+
+
 @compiled()
 def bmm(instruction: int, thread: int, threads: int) -> None:
     """Many small products with any strides, such as latent attention's one per head."""
     _, _, batch, M, K, N = operand(instruction, -1)
     out, x, y = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
-    for b in range(thread, batch, threads):
+    wide = out.kind == x.kind == y.kind == F32 and out.s3 == y.s3 == 4 and N % WIDE == 0
+    for b in range(batch * thread // threads, batch * (thread + 1) // threads):
+        if wide:
+            bmm_in_wide_rows(out, x, y, b, M, K, N)
+            continue
         for m in range(M):
             for n in range(0, N, 8):
                 value = splat(0.0)

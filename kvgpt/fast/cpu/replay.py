@@ -8,9 +8,10 @@ import torch
 
 from kvgpt.common.files import cache_dir, is_writable
 from kvgpt.fast.cpu import fingerprint
-from kvgpt.fast.cpu.attention import attend_part, merge
+from kvgpt.fast.cpu.attention import attend_part, interleave, merge
 from kvgpt.fast.cpu.instructions import (
     ATTEND_PROMPT,
+    BIAS,
     BMM,
     INSTRUCTION,
     LINEAR,
@@ -51,6 +52,8 @@ def _compile(sources: int) -> Any:
             bmm(instruction, thread, threads)
         elif op == LINEAR:
             linear(instruction, thread, threads)
+        elif op == BIAS:
+            interleave(instruction)
         elif op == MERGE:
             merge(instruction)
         elif op == ATTEND_PROMPT:

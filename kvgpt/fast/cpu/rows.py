@@ -35,13 +35,16 @@ from kvgpt.fast.cpu.simd import (
     larger,
     load,
     load_one,
+    load_wide,
     odd_lanes,
     rint,
     smaller,
     splat,
+    spread,
     sqrt,
     store,
     store_one,
+    store_upto,
     sums,
     two_to,
     with_lane,
@@ -200,20 +203,42 @@ def by_rows_as(op: int, kind: int, instruction: int, thread: int, threads: int) 
         a, b, c = (a, b, c + 1) if c + 1 < n2 else (a, b + 1, 0) if b + 1 < n1 else (a + 1, 0, 0)
 
 
+@inline
+def wide_or_repeated(x: Operand, at: int, i: int) -> Vec:
+    return load_wide(at + 4 * i, F32) if x.s3 else spread(at)
+
+
+@inline
+def in_wide_rows(op: int, instruction: int, thread: int, threads: int) -> None:
+    """fp32 sums and products. An operand may have just one number for each row."""
+    _, _, n0, n1, n2, n = operand(instruction, -1)
+    out, x, y = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
+    first, last = n0 * n1 * n2 * thread // threads, n0 * n1 * n2 * (thread + 1) // threads
+    a, b, c = first // (n1 * n2), first // n2 % n1, first % n2
+    for _ in range(first, last):
+        to, left, right = row(out, a, b, c), row(x, a, b, c), row(y, a, b, c)
+        for i in range(0, n, WIDE):
+            u, v = wide_or_repeated(x, left, i), wide_or_repeated(y, right, i)
+            store_upto(to + 4 * i, u + v if op == ADD else u * v, WIDE)
+        a, b, c = (a, b, c + 1) if c + 1 < n2 else (a, b + 1, 0) if b + 1 < n1 else (a + 1, 0, 0)
+
+
 @compiled()
 def by_rows(instruction: int, thread: int, threads: int) -> None:
     """Constants give the commonest cases their own tight loops."""
     op, n, kind = operand(instruction, -1).address, operand(instruction, -1).s3, F32
+    wide = n % WIDE == 0 and operand(instruction, 0).s3 == 4
     for index in range(4 if RMS_NORM <= op <= LAYER_NORM else 3):
         x = operand(instruction, index)
+        wide &= x.kind == F32 and (x.s3 == 4 or x.s3 == 0)
         if x.address and (n % 8 or x.s3 != size_of(x.kind)):
             kind = STRIDED
         elif x.address and x.kind != F32 and kind == F32:
             kind = MIXED
-    if kind == F32 and op == ADD:
-        by_rows_as(ADD, F32, instruction, thread, threads)
-    elif kind == F32 and op == MUL:
-        by_rows_as(MUL, F32, instruction, thread, threads)
+    if wide and op == ADD:
+        in_wide_rows(ADD, instruction, thread, threads)
+    elif wide and op == MUL:
+        in_wide_rows(MUL, instruction, thread, threads)
     elif kind == F32:
         by_rows_as(op, F32, instruction, thread, threads)
     elif kind == MIXED:

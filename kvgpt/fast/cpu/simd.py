@@ -229,7 +229,7 @@ splat_wide = _operation(wide(types.float32), lambda b, x: _splat(b, x, WIDE))
 spread = _operation(  # the fp32 at an address, in every lane
     wide(_int), lambda b, at: _splat(b, b.load(b.inttoptr(at, _F.as_pointer())), WIDE)
 )
-store, store_one = _store(LANES), _store(1)  # (address, kind, x); store_one stores lane 0
+store, store_one, store_two = map(_store, (LANES, 1, 2))  # (address, kind, x), from lane 0 on
 word = _operation(_int(_int), lambda b, at: b.load(b.inttoptr(at, _I64.as_pointer()), align=1))
 store_word = _operation(_int(_int, _int), _store_word)
 swap_pairs = _operation(_unary, lambda b, x: _shuffle(b, x, x, [i ^ 1 for i in range(LANES)]))
