@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # A wheel carries model.py, train.py, generate.py and configs/ inside this package. In a clone
 # they sit one folder up, where an edit takes effect at once.

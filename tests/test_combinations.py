@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import quick_options, tiny
+from edits import VARIANT_SHAPES
 
 from kvgpt.storage import checkpoint
 from kvgpt.tokens.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ VARIANTS = {
     "some windows": {"window": 9, "full_layers": (1,)},
     "latent": {"attention": "latent", "head_dim": 16},
     "latent window": {"attention": "latent", "head_dim": 16, "window": 9},
-}
+} | {shape["attention"]: shape for shape in VARIANT_SHAPES}
 PROMPTS = ["a prompt that is long enough for the prompt's own kernel", "short"]
 SLACK = {"float32": 1e-3, "bfloat16": 0.2, "float16": 0.03}  # in logits
 CACHES = ["contiguous", "contiguous --int8-cache", "paged", "paged --int8-cache", "no --no-cache"]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvgpt import ROOT
-from kvgpt.lab.check import in_chunks
+from kvgpt.lab.contract import in_chunks
 from kvgpt.model import GPT, GPTConfig, Rotary
 
 shapes = st.builds(

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import process, quick_options, tiny
-from edits import SHAPES, batch_ids, biased_scores, ids
+from edits import SHAPES, VARIANT_SHAPES, batch_ids, biased_scores, ids
 from gpu_tools import (
     CUDA,
     PeakMemory,
@@ -98,7 +98,7 @@ def test_the_kernel_matches_float64():
 
 @needs_values
 @pytest.mark.parametrize("triton", [True, False])
-@pytest.mark.parametrize("shape", [*SHAPES, {"attention": "latent"}])
+@pytest.mark.parametrize("shape", [*SHAPES, *VARIANT_SHAPES, {"attention": "latent"}])
 def test_a_long_prompt_gives_the_cpu_s_tokens(request, shape, triton):
     request.getfixturevalue("unraced" if triton else "without_triton")
     model = tiny(context=2400, **shape)
@@ -109,6 +109,18 @@ def test_a_long_prompt_gives_the_cpu_s_tokens(request, shape, triton):
     )
     assert cuda.path == (CUDA_TRITON if triton else CUDA_GRAPH)
     assert cuda.completions[0].tokens == cpu.completions[0].tokens
+
+
+@needs_triton
+@pytest.mark.parametrize("shape", VARIANT_SHAPES, ids=lambda shape: shape["attention"])
+def test_a_variant_is_captured_with_its_cache_read_in_place(shape, unraced):
+    model, rows = small(**shape), [{"prompt": "a" * 40}, {"prompt": "b"}]
+    for force, path in [(None, CUDA_TRITON), (True, CUDA_COMPILED)]:
+        alone = write(model, 40, compile=force).paths
+        settings = {"max_new_tokens": 4, "int8_cache": True, "cache_memory": "1MB"}
+        for found in (alone, batch(model, Tokenizer(), rows, compile=force, **settings)):
+            assert found["path"] == path
+            assert found["layers_read_in_place"] == found["attention_layers"] > 0
 
 
 def test_an_edit_reaches_every_path(monkeypatch, unraced):
