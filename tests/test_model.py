@@ -92,7 +92,7 @@ def test_cached_logits_equal_uncached_for_any_chunking(shape, sizes):
     cache = model.new_cache(2, sum(sizes))
     places = [x.data_ptr() for layer in cache.layers for x in layer.buffers]
     torch.testing.assert_close(
-        in_chunks(model, tokens, cache, sizes), model(tokens), atol=1e-4, rtol=0
+        in_chunks(model, tokens, sizes, cache.view), model(tokens), atol=1e-4, rtol=0
     )
     assert places == [x.data_ptr() for layer in cache.layers for x in layer.buffers]
 
@@ -128,7 +128,8 @@ def test_windows_and_latents_really_take_less():
 def test_an_8_bit_cache_is_close_and_the_same_in_any_chunks(window):
     model, tokens = tiny(window=window), random_tokens(2, 20)
     whole, steps = (
-        in_chunks(model, tokens, model.new_cache(2, 20, int8=True), s) for s in ([20], [1] * 20)
+        in_chunks(model, tokens, s, model.new_cache(2, 20, int8=True).view)
+        for s in ([20], [1] * 20)
     )
     assert 0 < (whole - model(tokens)).abs().max() < 0.1
     torch.testing.assert_close(whole, steps, atol=5e-3, rtol=0)
