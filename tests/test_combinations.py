@@ -83,7 +83,7 @@ def test_fine_tuning_learns(model, text, dtype):
 
 def test_conversion_shrinks_the_cache_or_is_refused(kvgpt, model, text):
     flags = ["convert", "run", "--n-kv-head", 1, "--data", text, "--calibration-tokens", 512]
-    if model.config.attention == "latent":
+    if model.config.attention != "grouped":
         assert "only grouped attention" in kvgpt.refuses(*flags)
         return
     result = kvgpt.json(*flags)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvgpt import model
 from kvgpt.common.device import scratch_budget
-from kvgpt.fast.deferred import Deferred, real
+from kvgpt.common.deferred import Deferred, real
 
 
 class Packed(NamedTuple):

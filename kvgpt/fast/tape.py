@@ -30,7 +30,7 @@ from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
 from kvgpt.fast.cpu.launch import Instruction, encode, floats, number, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
-from kvgpt.fast.deferred import Deferred, all_real
+from kvgpt.common.deferred import Deferred, all_real
 from kvgpt.fast.indices import IndexStep, check_bounds, index_step
 from kvgpt.fast.masks import without_repeats
 from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in

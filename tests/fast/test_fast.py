@@ -97,7 +97,7 @@ def test_the_attention_kernel_for_any_shape_and_mask(B, KV, G, S, D, per_head):
     bias = mask if per_head else torch.where(mask, 0, -torch.inf)
     expected = (q.double() @ k.double().mT / (8 * D) ** 0.5 + bias).softmax(-1) @ v.double()
     torch.testing.assert_close(replay().double(), expected, atol=1e-4, rtol=0)
-    assert replay.pytorch_calls == 1  # the mask's
+    assert replay.pytorch_calls == 0
 
 
 @settings(max_examples=100)

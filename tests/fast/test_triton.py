@@ -1,5 +1,6 @@
 """All that can be checked of the CUDA path with no GPU."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -25,8 +26,9 @@ def test_the_kernel_is_right_in_the_interpreter_and_builds_for_sm_75_86_and_90(j
 
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("shape", SHAPES + VARIANT_SHAPES)
-def test_a_step_stays_on_its_device_and_never_reads_a_value(shape, int8):
+def test_a_step_stays_on_its_device_and_never_reads_a_value(shape, int8, monkeypatch):
     """Meta tensors have no values, so whatever would break a CUDA graph fails here."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it knows no meta
     model = tiny(vocab_size=264, **shape).to("meta")
     caches = model.new_cache(2, 32, int8=int8), paged_cache(model, 2, 32, int8)(32)
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvgpt.fast.deferred import Deferred, real
+from kvgpt.common.deferred import Deferred, real
 
 RESHAPES = {"unflatten", "expand", "flatten"}
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.coverage import count_kernel_call
-from kvgpt.fast.deferred import real
+from kvgpt.common.deferred import real
 from kvgpt.fast.gpu import causal, fused
 from kvgpt.fast.packed import (
     Packed,
