@@ -1,26 +1,33 @@
 """How surprised a model is by some text, read through its cache as generation would read it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvgpt.cache.describe import caching
+from kvgpt.cache.describe import caching, measure
+from kvgpt.cache.precision import Precision
 from kvgpt.common.console import note, progress, quiet
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.data.corpus import Split
-from kvgpt.decoding.prefill import Reader
+from kvgpt.decoding.context import context_limit
+from kvgpt.decoding.prefill import Reader, choose_precision
+from kvgpt.eviction.evictor import Budget, Evictor, find_policy
+from kvgpt.eviction.limits import require_evictable
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.paths import Paths, choose_paths
-from kvgpt.model import GPT, GPTConfig, keepers
+from kvgpt.model import GPT, GPTConfig, KVCache, keepers
+from kvgpt.options import Shrinking, build
 from kvgpt.tokens.tokenizer import Ids, Tokenizer
 
 TRIAL_STEPS = 4
+PIECES = 4  # of a window whose cache is cut
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Score:
     perplexity: float
     tokens: int
     path: str
+    cache_bytes_used: int  # by one window, at its end
 
 
 def tokens_per_batch(device: torch.device) -> int:
@@ -53,17 +61,19 @@ def _batches(text: Split, context: int, max_tokens: int | None, rows: int) -> li
     return [*batches, (np.array([whole * context]), rest)] if rest else batches
 
 
-def _prefilled(reader: Reader, tokens: Tensor, int8: bool) -> Tensor:
+def _prefilled(reader: Reader, tokens: Tensor, precision: Precision) -> Tensor:
     """The features, (B, T, C)."""
     rows, length = tokens.shape
-    cache = reader.model.new_cache(rows, length, int8=int8)
+    cache = precision.new_cache(reader.model, rows, length)
     return torch.cat(list(reader.chunks(cache.view, tokens, 0)), dim=1)
 
 
-def _decoded(reader: Reader, tokens: Tensor, int8: bool, start: int = 0) -> Iterator[Tensor]:
+def _decoded(
+    reader: Reader, tokens: Tensor, precision: Precision, start: int = 0
+) -> Iterator[Tensor]:
     """The logits, (B, vocab_size), of each token from `start` on, as a decode step gives them."""
     rows, length = tokens.shape
-    cache = reader.model.new_cache(rows, length, int8=int8)
+    cache = precision.new_cache(reader.model, rows, length)
     list(reader.chunks(cache.view, tokens[:, :start], 0))
     for at in range(start, length):
         with good_kernels(reader.model, rows):
@@ -71,12 +81,12 @@ def _decoded(reader: Reader, tokens: Tensor, int8: bool, start: int = 0) -> Iter
         yield logits[:, 0].float()
 
 
-def _stores_alike_both_ways(model: GPT, length: int, int8: bool) -> bool:
+def _stores_alike_both_ways(model: GPT, length: int, precision: Precision) -> bool:
     """Whether the first and last layers' caches, filled token by token, hold what prefill leaves.
 
     It needs no run of the model, so it can try every position.
     """
-    caches = [model.new_cache(1, length, int8=int8, device="cpu") for _ in range(2)]
+    caches = [model.new_cache(1, length, int8=precision.bits == 8, device="cpu") for _ in range(2)]
     dtype, pos = model.embed.weight.dtype, torch.arange(length)[None]
     places = keepers(model)
     for attn in {*caching(model)[:1], *caching(model)[-1:]}:
@@ -92,19 +102,23 @@ def _stores_alike_both_ways(model: GPT, length: int, int8: bool) -> bool:
     return True
 
 
-def _decodes_as_it_prefills(reader: Reader, row: Tensor, features: Tensor, int8: bool) -> bool:
+def _decodes_as_it_prefills(
+    reader: Reader, row: Tensor, features: Tensor, precision: Precision
+) -> bool:
     """A cache that treats old tokens and new ones differently shows its cost only in decoding."""
     start = max(0, row.shape[1] - TRIAL_STEPS)
     prefilled = reader.model.logits(features[0, start:]).float()
     if not prefilled.isfinite().all():  # the loss will show that
         return True
-    decoded = torch.cat(list(_decoded(reader, row, int8, start)))
+    decoded = torch.cat(list(_decoded(reader, row, precision, start)))
     agree = (decoded - prefilled).norm() <= reader.paths.tolerance * prefilled.norm()
-    return bool(agree) and _stores_alike_both_ways(reader.model, row.shape[1], int8)
+    return bool(agree) and _stores_alike_both_ways(reader.model, row.shape[1], precision)
 
 
-def _nats_by_decoding(reader: Reader, inputs: Tensor, targets: Tensor, int8: bool) -> float:
-    steps = zip(_decoded(reader, inputs, int8), targets.T, strict=True)
+def _nats_by_decoding(
+    reader: Reader, inputs: Tensor, targets: Tensor, precision: Precision
+) -> float:
+    steps = zip(_decoded(reader, inputs, precision), targets.T, strict=True)
     losses = [F.cross_entropy(logits, right, reduction="sum") for logits, right in steps]
     return sum(torch.stack(losses).tolist())
 
@@ -117,6 +131,27 @@ def _nats(model: GPT, features: Tensor, targets: Tensor) -> float:
     return sum(loss.item() for loss in losses)
 
 
+def _cut_along_the_way(reader: Reader, evictor: Evictor, inputs: Tensor) -> tuple[Tensor, int]:
+    """The features, (B, T, C), and the bytes that a row holds at the end.
+
+    Each window is read in pieces, as a chat's turns are, and its cache is cut after each.
+    """
+    features: list[Tensor] = []
+
+    def read(cache_for: Callable[[int], KVCache], tokens: list[int], start: int) -> Tensor:
+        features.extend(reader.chunks(cache_for, reader.row(tokens), start))
+        return features[-1]
+
+    length = inputs.shape[1]
+    step = -(-length // PIECES)
+    for text in inputs.tolist():
+        for start in range(0, length, step):
+            evictor.read(read, 0, text[: start + step], start)
+    ((gap, kept),) = evictor.gaps()
+    held = kept + measure(reader.model, 1, length - gap, evictor.precision.bits)
+    return torch.cat(features, dim=1).view(len(inputs), length, -1), held
+
+
 @torch.no_grad()
 def evaluate(
     model: GPT,
@@ -124,41 +159,56 @@ def evaluate(
     text: Split,
     context: int | None = None,
     max_tokens: int | None = None,
-    int8_cache: bool = False,
     show_progress: bool = False,
     compile: bool | None = False,
+    **cache: Any,
 ) -> Score:
     """Predict every token but the first once, in windows of `context` that do not overlap.
 
-    Beyond `max_tokens`, evenly spaced windows stand for the rest.
+    Beyond `max_tokens`, evenly spaced windows stand for the rest. `cache` has flags such as
+    int8_cache=True or keep=0.25.
     """
+    options = build(Shrinking, cache)
     context, device = context or min(model.config.context, 1024), model.embed.weight.device
-    if context > model.config.context:
+    if context > context_limit(model, None):
         raise UserError(f"--context {context} is over this model's {model.config.context}")
     batches = _batches(text, context, max_tokens, max(1, tokens_per_batch(device) // context))
     tokens = sum(len(starts) * length for starts, length in batches)
-    nats, size, stepwise = 0.0, 0, False
+    nats, size, held, stepwise = 0.0, 0, 0, False
     with (
         leaving_no_trace(model),
         quiet(not show_progress),
         progress("evaluating", tokens) as advance,
     ):
+        policy, evictor = find_policy(options.evict), None
+        precision = choose_precision(options.cache_bits, model, tokenizer)
+        if options.evicts:
+            require_evictable(model)
+            budget = Budget.of(options, context, 1)
+            evictor = Evictor(model, tokenizer, policy, precision, budget, 1, context)
         # The windows cost as much as this one prompt.
         paths = choose_paths(model, compile, 0, prompt=math.isqrt(tokens * context))
-        reader = Reader(model, Paths(model, paths, int8_cache), compile)
+        reader = Reader(model, Paths(model, paths, precision.bits), compile)
         for index, (starts, length) in enumerate(batches):
             batch = torch.from_numpy(text.windows(starts, length + 1, tokenizer.prefix)).to(device)
             inputs, targets = batch[:, :-1], batch[:, 1:]
-            if not stepwise:
-                features = _prefilled(reader, inputs, int8_cache)
-            if index == 0 and not _decodes_as_it_prefills(reader, inputs[:1], features, int8_cache):
-                note("decoding and prefill give different results here, so each token is decoded")
-                stepwise = True
+            row_bytes = measure(model, 1, length, precision.bits)
+            if evictor:
+                features, row_bytes = _cut_along_the_way(reader, evictor, inputs)
+            elif not stepwise:
+                features = _prefilled(reader, inputs, precision)
+                if not (index or _decodes_as_it_prefills(reader, inputs[:1], features, precision)):
+                    note(
+                        "decoding and prefill give different results here, so each token is decoded"
+                    )
+                    stepwise = True
             if stepwise:
-                nats += _nats_by_decoding(reader, inputs, targets, int8_cache)
+                nats += _nats_by_decoding(reader, inputs, targets, precision)
             else:
                 nats += _nats(model, features, targets)
             size += tokenizer.count_bytes(text.windows(starts, length + 1))
+            held = max(held, row_bytes)
             advance(targets.numel(), "")
     loss, path = nats / tokens, "plain, token by token" if stepwise else reader.ran
-    return Score(loss, nats / math.log(2) / max(size, 1), math.exp(min(loss, 700)), tokens, path)
+    bits_per_byte = nats / math.log(2) / max(size, 1)
+    return Score(loss, bits_per_byte, math.exp(min(loss, 700)), tokens, path, held)

@@ -1,6 +1,8 @@
 """Open any MODEL: one of our runs, a Hugging Face folder, or a Hub name."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from kvgpt.common.console import note
 from kvgpt.common.device import HOST, choose_device, choose_dtype, require_memory
@@ -13,7 +15,7 @@ from kvgpt.storage import checkpoint, huggingface
 from kvgpt.storage.hf_tokenizer import import_tokenizer
 from kvgpt.storage.hub import ADAPTER, MANIFEST, adapter_error, locate
 from kvgpt.storage.manifest import read_manifest
-from kvgpt.storage.weights import count_parameters, skeleton
+from kvgpt.storage.weights import assemble, count_parameters, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.variants.registry import make_config
 
@@ -43,17 +45,48 @@ def load_tokenizer(name: str | Path | None) -> Tokenizer:
     return checkpoint.read_tokenizer(run) if run else import_tokenizer(path)
 
 
+def changed_config(model: GPT, changes: dict[str, Any]) -> GPTConfig:
+    """Its config with these changes, if its weights mean the same in that."""
+    if not changes:
+        return model.config
+    values = asdict(model.config)
+    if changes.get("attention", model.config.attention) != model.config.attention:
+        values["variant"] = {}  # those settings were the old class's
+    config = make_config(values | changes)
+    for key in ("n_head", "n_kv_head", "head_dim", "mlp"):  # weights could fit these by chance
+        if getattr(config, key) != values[key]:
+            remedy = ". `kvgpt convert` merges KV heads" if key == "n_kv_head" else ""
+            raise UserError(f"the model's weights fix its {key}, at {values[key]}{remedy}")
+    ours, theirs = (
+        {name: tuple(x.shape) for name, x in each.state_dict().items()}
+        for each in (model, skeleton(config))
+    )
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            wanted = ", ".join(f"{key}={value}" for key, value in changes.items())
+            raise UserError(
+                f"the model's weights do not fit {wanted}: its {name} is "
+                f"{ours.get(name, 'missing')}, and would have to be {theirs.get(name, 'absent')}"
+            )
+    return config
+
+
 @leaving_no_trace()
 def load(
     name: str | Path | None = None,
     device: str | None = None,
     dtype: str | None = None,
     allow_edited: bool = False,
+    **changes: Any,
 ) -> tuple[GPT, Tokenizer]:
-    """A model ready to generate, and its tokenizer. With no name, the newest run."""
+    """A model ready to generate, and its tokenizer. With no name, the newest run.
+
+    `changes` are to its config, such as window=256 or attention="sinks". Its weights must fit.
+    """
     where = choose_device(device)
     precision = choose_dtype(dtype, where)
     shapes = skeleton(load_config(name))  # so that what cannot fit is refused before a download
+    config = changed_config(shapes, changes)
     size = count_parameters(shapes) * precision.itemsize
     remedy = "use a smaller model" if precision.itemsize == 2 else "use --dtype bfloat16"
     require_memory(size, where, "this model", remedy)
@@ -76,8 +109,10 @@ def load(
         raise UserError(f"eos_token_id in {path} is outside the vocabulary: {tokenizer.eos_ids}")
     if tokenizer.vocab_size > model.config.vocab_size:
         raise UserError(f"the tokenizer in {path} has more tokens than its model has embeddings")
+    if config != model.config:
+        model = assemble(config, model.state_dict(), path)
     return model.to(where, precision), tokenizer
 
 
 def load_source(source: Source) -> tuple[GPT, Tokenizer]:
-    return load(source.model, source.device, source.dtype, source.allow_edited)
+    return load(source.model, source.device, source.dtype, source.allow_edited, **source.changes())

@@ -100,6 +100,57 @@ class Loading(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rounding(Options):
+    int8_cache: bool = False
+    """Store the cache in 8 bits, with a scale for each vector."""
+    int4_cache: bool = False
+    """Store the cache in 4 bits. The first 4 and the latest 32 tokens are also kept whole."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.int8_cache and self.int4_cache:
+            raise UserError("--int8-cache and --int4-cache contradict each other: drop one")
+
+    @property
+    def cache_bits(self) -> int:
+        """0 is the model's own dtype."""
+        return 8 if self.int8_cache else 4 if self.int4_cache else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrinking(Rounding):
+    keep: Maybe[Annotated[float, Meta(gt=0, le=1)]] = None
+    """Once a prompt is read, cut its cache to this share, such as 0.25."""
+    bound: Maybe[Annotated[int, Meta(ge=16, le=10**15)]] = None
+    """Cut the cache whenever it holds this many tokens, on average over its heads."""
+    evict: Maybe[str] = None
+    """The policy that chooses what stays: reread (the default), attended, keys or recent."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.evict and not (self.keep or self.bound):
+            raise UserError("--evict names a policy: say how much stays, with --keep or --bound")
+
+    @property
+    def evicts(self) -> bool:
+        return bool(self.bound or (self.keep or 1) < 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changing(Options):
+    attention: Maybe[str] = None
+    """grouped, latent, sinks, shared, delta, softcap, or your own name in VARIANTS."""
+    window: Maybe[Natural] = None
+    """Each token sees only this many recent tokens; 0 is all of them."""
+    set: list[str] = field(default_factory=list)
+    """Any other field of GPTConfig, or setting of the variant: --set mlp=swiglu dropout=0.1."""
+
+    def changes(self) -> dict[str, Any]:
+        flags = {"attention": self.attention, "window": self.window}
+        return parse_settings(self.set) | {key: x for key, x in flags.items() if x is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Hardware(Compiling):
     device: Maybe[str] = None
     """cpu, cuda, cuda:1 or mps. Default: the best one here."""
@@ -108,7 +159,7 @@ class Hardware(Compiling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Loading, Hardware):
+class Source(Changing, Loading, Hardware):
     model: Model = None
     """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
 
@@ -135,7 +186,7 @@ class Data(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape(Options):
+class Shape(Changing):
     n_layer: Maybe[Count] = None
     n_embd: Maybe[Count] = None
     n_head: Maybe[Count] = None
@@ -144,12 +195,6 @@ class Shape(Options):
     """Key/value heads: n_head is MHA, 1 is MQA, a divisor in between is GQA."""
     context: Maybe[Count] = None
     """Tokens that the model reads at once."""
-    attention: Maybe[str] = None
-    """grouped, latent, sinks, shared, delta, softcap, or your own name in VARIANTS."""
-    window: Maybe[Natural] = None
-    """Each token sees only this many recent tokens; 0 is all of them."""
-    set: list[str] = field(default_factory=list)
-    """Any other field of GPTConfig, or setting of the variant: --set mlp=swiglu dropout=0.1."""
     architecture: Suppress[dict[str, Any]] = field(default_factory=dict)
     """Fields of GPTConfig: a config file's [model] table."""
 
@@ -263,11 +308,9 @@ class Sampling(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generating(Sampling, Compiling):
+class Generating(Sampling, Shrinking, Compiling):
     cache: bool = True
     """--no-cache reads the whole text again for every token, to show what the cache buys."""
-    int8_cache: bool = False
-    """Store the cache in 8 bits."""
     context: Maybe[Count] = None
     """Hold at most this many tokens. Default: the model's context (in a chat, up to 8,192)."""
 
@@ -289,15 +332,25 @@ class GenerateOptions(Generating, Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(Data, Source):
-    """Measure a model's loss, perplexity and bits per byte on the whole of some text."""
+class EvalOptions(Shrinking, Data, Source):
+    """Measure a model through its cache: on the whole of some text, or on questions."""
 
+    questions: Maybe[str] = None
+    """JSON Lines or CSV. A row has an answer, a prompt or messages, and perhaps a context."""
+    retrieval: bool = False
+    """Ask for facts that are planted in --data, or in built-in prose, at several depths."""
+    lengths: list[Count] = field(default_factory=list)
+    """Of the texts for --retrieval, in tokens. Default: 250, 500 and 1,000, if they fit."""
+    texts: Annotated[int, Meta(ge=1, le=10_000)] = 4
+    """Of each length, for --retrieval. Each holds six facts."""
+    seed: Natural = 0
+    """For the facts of --retrieval."""
+    max_new_tokens: Maybe[Count] = None
+    """The longest reply to a question. Default: 24 tokens more than its answer."""
     dtype: DType | None = "float32"
     """16 bits are faster on a GPU, and move the loss a little."""
     context: Maybe[Count] = None
     """Tokens per window. Default: the model's context, up to 1,024."""
-    int8_cache: bool = False
-    """Read keys and values through an 8-bit cache, to measure what that costs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,7 +364,7 @@ class ExportOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SizeOptions(Options):
+class SizeOptions(Rounding):
     """Size a model's KV cache: how many chats fit, and how fast they can run."""
 
     models: Positional[list[str]] = field(default_factory=list)
@@ -319,8 +372,7 @@ class SizeOptions(Options):
     tokens: Maybe[Count] = None
     """In each chat. Default: the model's context."""
     dtype: Literal["float32", "bfloat16", "float16", "float8", "fp8", "int8"] = "bfloat16"
-    int8_cache: bool = False
-    """kvgpt's own 8-bit cache, with one scale of --dtype for each vector."""
+    """With --int8-cache or --int4-cache, that of the scales."""
     cache_memory: Maybe[str] = None
     """Memory for the cache on each GPU, such as 60GB."""
     gpu: Maybe[str] = None
@@ -357,15 +409,13 @@ class Decoding(Sampling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving(Decoding, Compiling):
+class Serving(Decoding, Rounding, Compiling):
     cache_memory: Maybe[str] = None
     """The most that the pool may take. Default: 1GB, or half the free memory if that is less."""
     block_size: Annotated[int, Meta(ge=1, le=65_536)] = 16
     """Tokens in a block."""
     max_running: Count = 256
     """The most sequences in one step."""
-    int8_cache: bool = False
-    """Store the pool in 8 bits."""
     context: Maybe[Count] = None
     """Hold at most this many tokens of each chat. Default: the model's context."""
     reserve: bool = False
@@ -397,7 +447,7 @@ class RushOptions(Hardware):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchOptions(Shape, Hardware):
+class BenchOptions(Shape, Rounding, Hardware):
     """Time prefill and decode on random weights, over KV heads, context and batch."""
 
     model: Model = None
@@ -409,8 +459,25 @@ class BenchOptions(Shape, Hardware):
     )
     batches: Annotated[list[Count], Meta(min_length=1)] = field(default_factory=lambda: [1, 8])
     new_tokens: Count = 200
-    int8_cache: bool = False
     plot: Plot = "runs/bench.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShrinkOptions(Data, Source):
+    """Plot quality against bytes held, for every way to shrink a trained model's cache."""
+
+    tokens: Maybe[Annotated[int, Meta(ge=64, le=10**9)]] = None
+    """The length of each text. Default: 1,000, if the model's context has room."""
+    texts: Annotated[int, Meta(ge=1, le=10_000)] = 6
+    """How many are scored, and how many have six facts planted in them."""
+    shares: Annotated[list[Annotated[float, Meta(gt=0, lt=1)]], Meta(min_length=1)] = field(
+        default_factory=lambda: [0.25, 0.125]
+    )
+    """What the window and each policy keep."""
+    ways: list[str] = field(default_factory=list)
+    """Some of int8, int4, window, sinks, convert and the policies' names. Default: all."""
+    seed: Natural = 0
+    plot: Plot = "runs/shrink.png"
 
 
 @dataclass(frozen=True, kw_only=True)

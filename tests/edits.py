@@ -5,6 +5,7 @@ import torch
 from kvgpt import model as model_py
 from kvgpt.batch import batch
 from kvgpt.cache.paged import scattered
+from kvgpt.cache.precision import Precision
 from kvgpt.generate import generate
 from kvgpt.tokens.tokenizer import Tokenizer
 
@@ -25,7 +26,7 @@ VARIANT_SHAPES = [
 
 def paged_cache(model, rows, length, int8=False):
     """Its rows as a function of how much of them is filled."""
-    pool, tables = scattered(model, rows, length, 4, int8)
+    pool, tables = scattered(model, rows, length, 4, Precision(8 * int8))
     return lambda filled: pool.view(filled, *tables)
 
 

@@ -25,7 +25,7 @@ from kvgpt.common.units import parse_bytes
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.context import context_limit, last_tokens, newer_half
 from kvgpt.decoding.memory import generation_bytes
-from kvgpt.decoding.prefill import chunk_size
+from kvgpt.decoding.prefill import choose_precision, chunk_size
 from kvgpt.decoding.runner import Runner
 from kvgpt.fast.paths import choose_paths
 from kvgpt.fast.stepper import READ_IN_PLACE, widest_bucket
@@ -69,9 +69,9 @@ class Engine:
         demands = [self.plan(index, reserve, jobs) for index in range(len(requests))]
 
         # The pool.
-        int8 = options.int8_cache
+        bits = options.cache_bits
         self.longest = max((job.longest for job in jobs), default=1)
-        kinds = sort_into_kinds(model, max(self.longest, reserve), options.block_size, int8)
+        kinds = sort_into_kinds(model, max(self.longest, reserve), options.block_size, bits)
         counts = divide(memory, kinds, demands, options.max_running)
         rows = min(options.max_running, *counts, sum(job.width for job in jobs))
         longest_prompt = max((len(job.sequences[0].tokens) for job in jobs), default=1)
@@ -79,7 +79,7 @@ class Engine:
         working = generation_bytes(model, rows, chunk, self.longest, copied=True)
         self.estimate = pool_bytes(kinds, counts) + working
         require_memory(self.estimate, self.device, "this batch", "lower --cache-memory")
-        self.pool = Pool(model, kinds, counts, int8)
+        self.pool = Pool(model, kinds, counts, choose_precision(bits, model, tokenizer))
 
         self.blocks = BlockManager(kinds, counts, self.pool.copy)
         self.scheduler = Scheduler(self.blocks, options.max_running, chunk_size(model), reserve)
@@ -88,7 +88,7 @@ class Engine:
 
         lengths = [row.remaining for _, _, row, _ in self.work.values()]
         steps = max([sum(lengths) // options.max_running, *lengths])  # at the least
-        paths = choose_paths(model, options.compile, steps, paged=True)
+        paths = choose_paths(model, options.compile, steps, paged=True, in_parts=bits == 4)
         limit = longest_that_matters(model, self.longest)
         self.runner = Runner(model, tokenizer, options, decode_step, self.pool, paths, limit)
 
@@ -235,7 +235,7 @@ class Engine:
         return stats.as_json() | {
             "completions": [self.results[key] for key in sorted(self.results)],
             "cache_bytes_allocated": self.pool.memory.nbytes,
-            "cache_growth": growth(self.model, self.pool.int8),
+            "cache_growth": growth(self.model, self.pool.precision.bits),
             "blocks": sum(blocks.count for blocks in self.blocks.each),
             **self.runner.paths_as_json(),
             "peak_memory_bytes": peak_memory(self.device),

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from kvgpt.cache.layout import Layer, Layout
+from kvgpt.cache.precision import Precision
 from kvgpt.model import GPT, Attention, KVCache, LayerCache, State, keepers
 
 
@@ -46,49 +47,48 @@ def longest_that_matters(model: GPT, length: int) -> int:
     return min(length, longest + 1)
 
 
-def _one_token(model: GPT, int8: bool, dtype: torch.dtype | None) -> list[LayerCache]:
+def _one_token(model: GPT, bits: int, dtype: torch.dtype | None) -> list[LayerCache]:
     """Sizes are read from tensors, so that they follow an edit to `new_cache`."""
-    layers = model.new_cache(1, 1, int8=int8, dtype=dtype, device="meta").layers
+    layers = Precision(bits).new_cache(model, 1, 1, dtype, "meta").layers
     wanted = caching(model)
-    return [layer for layer, keeper in zip(layers, keepers(model), strict=True) if keeper in wanted]
+    pairs = zip(layers, keepers(model), strict=True)
+    return [getattr(layer, "inner", layer) for layer, keeper in pairs if keeper in wanted]
 
 
-def number_bytes(
-    model: GPT, int8: bool = False, dtype: torch.dtype | None = None
-) -> tuple[int, int]:
-    """Bytes for each number, and for each vector's scale."""
-    for layer in _one_token(model, int8, dtype):
-        return layer.buffers[0].itemsize, layer.buffers[-1].itemsize if int8 else 0
+def number_bytes(model: GPT, bits: int = 0, dtype: torch.dtype | None = None) -> tuple[float, int]:
+    """Bytes for each number, and for each vector's scale. `bits` is as in Precision."""
+    for layer in _one_token(model, bits, dtype):
+        number = 0.5 if bits == 4 else layer.buffers[0].itemsize
+        return number, layer.buffers[-1].itemsize if bits else 0
     return 0, 0
 
 
-def row_bytes(
-    model: GPT, int8: bool = False, dtype: torch.dtype | None = None
-) -> Callable[[int], int]:
+def row_bytes(model: GPT, bits: int = 0, dtype: torch.dtype | None = None) -> Callable[[int], int]:
     """The bytes of one row of the cache, as a function of its length."""
-    stored = [KVCache([layer]).nbytes for layer in _one_token(model, int8, dtype)]
-    return partial(_held_bytes, stored, describe(model))
+    stored = [KVCache([layer]).nbytes for layer in _one_token(model, bits, dtype)]
+    layout = describe(model)
+    fixed = layout.fixed_bytes(*number_bytes(model, bits, dtype))
+    return partial(_held_bytes, stored, layout.layers, fixed)
 
 
-def _held_bytes(stored: list[int], layout: Layout, length: int) -> int:
-    pairs = zip(stored, layout.layers, strict=True)
-    return layout.fixed_bytes + sum(size * layer.held(length) for size, layer in pairs)
+def _held_bytes(stored: list[int], layers: list[Layer], fixed: int, length: int) -> int:
+    return fixed + sum(size * x.held(length) for size, x in zip(stored, layers, strict=True))
 
 
 def measure(
-    model: GPT, rows: int, length: int, int8: bool = False, dtype: torch.dtype | None = None
+    model: GPT, rows: int, length: int, bits: int = 0, dtype: torch.dtype | None = None
 ) -> int:
-    """The bytes that `model.new_cache` would allocate."""
-    return rows * row_bytes(model, int8, dtype)(length)
+    """The bytes that `new_cache` would allocate."""
+    return rows * row_bytes(model, bits, dtype)(length)
 
 
-def token_bytes(model: GPT, int8: bool = False, dtype: torch.dtype | None = None) -> int:
+def token_bytes(model: GPT, bits: int = 0, dtype: torch.dtype | None = None) -> int:
     """What a token adds to the cache, until the windows are full."""
-    return KVCache(_one_token(model, int8, dtype)).nbytes
+    return KVCache(_one_token(model, bits, dtype)).nbytes
 
 
-def growth(model: GPT, int8: bool = False, dtype: torch.dtype | None = None) -> dict[str, int]:
-    return describe(model).growth(*number_bytes(model, int8, dtype))
+def growth(model: GPT, bits: int = 0, dtype: torch.dtype | None = None) -> dict[str, int]:
+    return describe(model).growth(*number_bytes(model, bits, dtype))
 
 
 def attention_kind(model: GPT) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from kvgpt.common.errors import UserError
 
 STATE_BYTES = 2 * 4  # for each number of a State, which is kept twice and in fp32
+FIRST_WHOLE, LATEST_WHOLE = 4, 32  # the tokens that a 4-bit cache also keeps unrounded
 
 
 def head_kind(n_head: int, n_kv_head: int) -> str:
@@ -31,9 +32,9 @@ class Layer:
     def kv_heads(self) -> int:
         return max(heads for heads, _ in self.streams)
 
-    def token_bytes(self, number: int, scale: int = 0) -> int:
+    def token_bytes(self, number: float, scale: int = 0) -> int:
         """`number` bytes for each number, and `scale` more for each vector."""
-        return sum(heads * (width * number + scale) for heads, width in self.streams)
+        return sum(heads * (int(width * number) + scale) for heads, width in self.streams)
 
     def held(self, tokens: int) -> int:
         return min(tokens, self.window or tokens)
@@ -101,32 +102,36 @@ class Layout:
         return "hybrid" if self.hybrid else heads
 
     @property
-    def fixed_bytes(self) -> int:
-        """What each chat takes before its first token."""
+    def state_bytes(self) -> int:
         return STATE_BYTES * sum(numbers for _, numbers in self.states)
 
-    def token_bytes(self, number: int, scale: int = 0) -> int:
+    def fixed_bytes(self, number: float, scale: int = 0) -> int:
+        """What each chat takes before its first token. Whole tokens have the scales' dtype."""
+        whole = FIRST_WHOLE + LATEST_WHOLE if number < 1 else 0
+        return self.state_bytes + whole * self.token_bytes(scale)
+
+    def token_bytes(self, number: float, scale: int = 0) -> int:
         """What a token adds, until the windows are full."""
         return sum(layer.token_bytes(number, scale) for layer in self.layers)
 
-    def endless_bytes(self, number: int, scale: int = 0) -> int:
+    def endless_bytes(self, number: float, scale: int = 0) -> int:
         """What a token still adds after that."""
         return sum(layer.token_bytes(number, scale) for layer in self.layers if not layer.window)
 
-    def sequence_bytes(self, tokens: int, number: int, scale: int = 0) -> int:
+    def sequence_bytes(self, tokens: int, number: float, scale: int = 0) -> int:
         held = sum(layer.token_bytes(number, scale) * layer.held(tokens) for layer in self.layers)
-        return held + self.fixed_bytes
+        return held + self.fixed_bytes(number, scale)
 
-    def growth(self, number: int, scale: int = 0) -> dict[str, int]:
+    def growth(self, number: float, scale: int = 0) -> dict[str, int]:
         """For a report: a chat takes `fixed`, up to `windows`, and `growing` for every token."""
         windows = (layer.token_bytes(number, scale) * layer.window for layer in self.layers)
         return {
             "growing": self.endless_bytes(number, scale),
             "windows": sum(windows),
-            "fixed": self.fixed_bytes,
+            "fixed": self.fixed_bytes(number, scale),
         }
 
-    def longest(self, budget: int, number: int, scale: int = 0) -> int | None:
+    def longest(self, budget: int, number: float, scale: int = 0) -> int | None:
         """The most tokens that one sequence can have in `budget` bytes. None: any number."""
         low, high = 0, 2**62
         if self.sequence_bytes(high, number, scale) <= budget:
@@ -143,7 +148,7 @@ class Layout:
         ]
         return replace(self, layers=layers)
 
-    def formula(self, number: int, scale: int = 0) -> str:
+    def formula(self, number: float, scale: int = 0) -> str:
         """Such as "2 (keys, values) x 4 layers x 2 KV heads x 32 wide x 4 bytes"."""
         terms = []
         for layer, count in Counter(self.layers).items():
@@ -159,12 +164,16 @@ class Layout:
                 terms.append(f"{streams} x {count} layers{kept} x {heads} {what} x {vector}")
         return " + ".join(terms) or "no layer has a KV cache"
 
-    def fixed_formula(self) -> str:
-        """Such as "(3 x 512 (memory) + 3 x 96 (inputs)) numbers x 2 slots x 4 bytes"."""
-        terms = [
-            f"{n} x {numbers:,} ({name})" for (name, numbers), n in Counter(self.states).items()
-        ]
-        return f"({' + '.join(terms)}) numbers x 2 slots x 4 bytes"
+    def fixed_formula(self, number: float, scale: int = 0) -> str:
+        """Such as "(3 x 512 (memory)) numbers x 2 slots x 4 bytes = 12,288 bytes", or nothing."""
+        terms = []
+        if self.states:
+            counts = Counter(self.states).items()
+            each = (f"{count} x {numbers:,} ({name})" for (name, numbers), count in counts)
+            terms.append(f"({' + '.join(each)}) numbers x 2 slots x 4 bytes")
+        if number < 1 and self.layers:
+            terms.append(f"{FIRST_WHOLE + LATEST_WHOLE} whole tokens x {self.token_bytes(scale):,}")
+        return f"{' + '.join(terms)} = {self.fixed_bytes(number, scale):,} bytes" if terms else ""
 
 
 def growth_in_words(growth: dict[str, int]) -> str:

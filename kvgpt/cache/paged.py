@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from kvgpt.cache.describe import describe, number_bytes
-from kvgpt.cache.kinds import Kind, sort_into_kinds
-from kvgpt.common.allocation import in_one_block
+from kvgpt.cache.kinds import Kind, sort_into_kinds, stores
+from kvgpt.cache.precision import WHOLE, Precision
+from kvgpt.common.allocation import empty_like_all
 from kvgpt.common.device import scratch_budget
 from kvgpt.model import (
     GPT,
     Attention,
-    Int8Cache,
     KVCache,
     LayerCache,
     RingCache,
@@ -70,47 +70,58 @@ class PagedState(StateCache):
 
 class Pool:
     def __init__(
-        self, model: GPT, kinds: list[Kind], counts: list[int], int8: bool = False
+        self, model: GPT, kinds: list[Kind], counts: list[int], precision: Precision = WHOLE
     ) -> None:
         """It has `counts[i]` blocks of `kinds[i]`."""
-        self.kinds, self.int8, self.keepers = kinds, int8, keepers(model)
+        self.kinds, self.precision = kinds, precision
+        self.stores, self.layers = stores(model, precision.bits), len(keepers(model))
         self.device = model.embed.weight.device
-        layers = model.new_cache(1, 1, int8=int8).layers
         slots = {
             place: count * kind.block_size
             for kind, count in zip(kinds, counts, strict=True)
-            for place in kind.layers
+            for place in kind.stores
         }
         wanted = [
-            x[:, :, :1].expand(-1, -1, slots[place], -1)
-            for place, layer in enumerate(layers)
-            for x in layer.buffers
+            x.expand(-1, -1, slots[place], -1)
+            for place, store in enumerate(self.stores)
+            for x in store.one_slot
         ]
-        buffers = iter(in_one_block(wanted))
-        self.memory = KVCache([LayerCache([next(buffers) for _ in x.buffers]) for x in layers])
+        buffers = (x.zero_() for x in empty_like_all(wanted, self.device))
+        self.memory = KVCache(
+            [LayerCache([next(buffers) for _ in x.one_slot]) for x in self.stores]
+        )
 
         # What a step needs for each slot that it reads.
         described = describe(model).layers
         self.index_bytes = 8 * (max((layer.kv_heads for layer in described), default=0) + 8)
-        forms = [number_bytes(model, x) for x in {False, int8}]  # 8 bits are then expanded too
+        # Rounded numbers are gathered and then expanded, and 4-bit ones take two more copies.
+        forms = [
+            number_bytes(model, x) for x in {0: [0], 8: [8, 0], 4: [4, 0, 0, 0]}[precision.bits]
+        ]
         self.copy_bytes = sum(max((x.token_bytes(*f) for x in described), default=0) for f in forms)
 
     def view(self, length: int, *tables: Tensor) -> KVCache:
         """The first `length` positions of some rows. Each kind has a table, (B, blocks)."""
-        layers = list(self.memory.layers)
+        paged = list(self.memory.layers)
         for kind, table in zip(self.kinds, tables, strict=True):
             within = torch.arange(kind.block_size, device=table.device)
             slots = (table[:, :, None] * kind.block_size + within).flatten(1)
             slots = slots[:, : kind.held(length)].contiguous()
-            for place in kind.layers:
-                keeper, buffers = self.keepers[place], layers[place].buffers
-                if isinstance(keeper, State):
-                    layers[place] = PagedState(buffers[0], table)
-                    continue
-                wraps = kind.held(length) < length
-                layer = PagedRing(buffers, slots, keeper) if wraps else PagedLayer(buffers, slots)
-                layers[place] = Int8Cache(layer) if self.int8 else layer
-        return KVCache(layers)
+            for place in kind.stores:
+                rule, buffers = self.stores[place].rule, paged[place].buffers
+                if isinstance(rule, State):
+                    paged[place] = PagedState(buffers[0], table)
+                elif kind.held(length) < length:
+                    paged[place] = PagedRing(buffers, slots, rule)
+                else:
+                    paged[place] = PagedLayer(buffers, slots)
+
+        extra = zip(self.stores[self.layers :], paged[self.layers :], strict=True)
+        whole = {store.layer: layer for store, layer in extra}
+        return KVCache([
+            self.precision.around(place, x, whole.get(place)) if isinstance(x, PagedLayer) else x
+            for place, x in enumerate(paged[: self.layers])
+        ])  # fmt: skip
 
     def slots_per_pass(self, copied: bool) -> int:
         """The most that rows x length may be in a step, so that its scratch memory is bounded.
@@ -128,18 +139,18 @@ class Pool:
         for number, kind in enumerate(self.kinds):
             if pairs := [pair for its_kind, *pair in copies if its_kind == number]:
                 sources, targets = torch.tensor(pairs, device=self.device).T
-                for place in kind.layers:
+                for place in kind.stores:
                     for buffer in self.memory.layers[place].buffers:
                         blocks = buffer.unflatten(2, (-1, kind.block_size))
                         blocks[:, :, targets] = blocks[:, :, sources]
 
 
 def scattered(
-    model: GPT, rows: int, length: int, block_size: int, int8: bool = False
+    model: GPT, rows: int, length: int, block_size: int, precision: Precision = WHOLE
 ) -> tuple[Pool, list[Tensor]]:
     """For tests: a pool with just the room for these rows, and tables that are out of order."""
-    kinds = sort_into_kinds(model, length, block_size, int8)
+    kinds = sort_into_kinds(model, length, block_size, precision.bits)
     counts = [rows * kind.blocks_for(length) for kind in kinds]
-    pool = Pool(model, kinds, counts, int8)
+    pool = Pool(model, kinds, counts, precision)
     tables = [torch.arange(count, device=pool.device).flip(0).view(rows, -1) for count in counts]
     return pool, tables

@@ -40,7 +40,8 @@ def _identity(options: BatchOptions) -> list[object]:
     path = locate(options.model).resolve()
     files = sorted((run_folder(path) or path).glob("*.safetensors"))
     weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return [path, weights, options.dtype, options.int8_cache, options.context]
+    identity = [path, weights, options.dtype, options.int8_cache, options.context]
+    return [*identity, *filter(None, [options.int4_cache, options.changes()])]
 
 
 def _serve(options: BatchOptions, requests: list[Request], out: Path, echo: bool) -> dict[str, Any]:

@@ -104,7 +104,8 @@ def _chat(
     encode = ChatEncoder(tokenizer, parse_settings(options.template))
     context = min(options.context or CHAT_CONTEXT, model.config.context)
     options = replace(options, context=context)
-    session = Session(model, tokenizer, options, 1, context, decode_step)
+    length = context + options.max_new_tokens  # a prompt may fill nearly all of the context
+    session = Session(model, tokenizer, options, 1, length, decode_step)
     system = [{"role": "system", "content": options.system}] if options.system else []
     messages, turns, report = list(system), [], None
     typed = not given and sys.stdin.isatty()

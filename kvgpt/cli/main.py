@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -24,10 +24,13 @@ T = TypeVar("T")
 Result = dict[str, Any]
 Command = Callable[[list[str], bool], Result]  # (arguments, whether to print for people)
 # Flags that take several values.
-LISTS = ("--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads")
+LISTS = (
+    "--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads",
+    "--lengths", "--shares", "--ways",
+)  # fmt: skip
 FOR_EVERY_COMMAND = (
     "With --json, stdout is one JSON object. --variant-file FILE first runs a Python file of "
-    "yours that adds an attention variant."
+    "yours that adds an attention variant or an eviction policy."
 )
 
 
@@ -42,9 +45,10 @@ def _with_variant_files(args: list[str]) -> list[str]:
             continue
         if not (name := value if equals else next(remaining, "")) or name.startswith("--"):
             raise UserError("--variant-file needs the name of a Python file")
+        from kvgpt.eviction.policies import POLICIES
         from kvgpt.variants.registry import run_variant_file
 
-        run_variant_file(Path(name))
+        run_variant_file(Path(name), POLICIES)
     return others
 
 
@@ -124,25 +128,9 @@ def _generate(args: list[str], show: bool) -> Result:
 
 def _eval(args: list[str], show: bool) -> Result:
     options = parse(o.EvalOptions, args)
-    from kvgpt.data.corpus import prepare
-    from kvgpt.data.sources import require_effect
-    from kvgpt.evaluate import evaluate
-    from kvgpt.load import load_source
+    from kvgpt.cli.eval import run_eval
 
-    if not options.data:
-        raise UserError("name the text to evaluate on with --data")
-    require_effect(options)
-    model, tokenizer = load_source(options)
-    text = prepare(options, tokenizer).whole()
-    score = evaluate(
-        model, tokenizer, text, options.context, None, options.int8_cache, True, options.compile
-    )
-    if not score.loss < float("inf"):
-        raise UserError(f"the loss is {score.loss}: try --dtype float32")
-    if show:
-        shown = {key: x if key == "path" else f"{x:,.6g}" for key, x in asdict(score).items()}
-        print(facts((key.replace("_", " "), x) for key, x in shown.items()))
-    return asdict(score)
+    return run_eval(options, show)
 
 
 def _export(args: list[str], show: bool) -> Result:
@@ -196,7 +184,11 @@ def _reporting(kind: type, module: str) -> Command:
 COMMANDS: dict[str, tuple[Command, str]] = {
     "train": (_train, "train a GPT, or fine-tune one"),
     "generate": (_generate, "generate text or chat, and watch the cache grow"),
-    "eval": (_eval, "measure loss, perplexity and bits per byte"),
+    "eval": (_eval, "measure perplexity, or ask questions with known answers"),
+    "shrink": (
+        _reporting(o.ShrinkOptions, "lab.shrink"),
+        "plot what each way to shrink a cache costs",
+    ),
     "export": (_export, "write a folder that transformers loads"),
     "size": (_size, "size any model's cache, and see how many chats fit"),
     "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),

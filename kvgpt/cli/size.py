@@ -42,7 +42,7 @@ def describe(a: dict[str, Any]) -> str:
     ]
     rows += [("" if i else "from", source) for i, source in enumerate(a["sources"])]
     if a["fixed_formula"]:
-        rows.append(("fixed", f"{a['fixed_formula']} = {a['cache_growth']['fixed']:,} bytes"))
+        rows.append(("fixed", a["fixed_formula"]))
     rows += growth_rows(a["cache_growth"])
     rows.append(("per chat", f"{both(a['bytes_per_sequence'])} at {a['tokens']:,} tokens"))
     each = " on each GPU" if a["tp"] > 1 else ""
@@ -71,7 +71,7 @@ def describe(a: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def plot(path: Path, layouts: dict[str, Layout], tokens: int, stored: tuple[int, int]) -> None:
+def plot(path: Path, layouts: dict[str, Layout], tokens: int, stored: tuple[float, int]) -> None:
     from kvgpt.common.plots import figure
 
     lengths = [tokens * i // 200 for i in range(201)]

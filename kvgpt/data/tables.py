@@ -151,7 +151,13 @@ def _cells(
 
 
 def read_csv(lines: Iterator[str], name: str, column: str | None, usual: str) -> Iterator[Record]:
-    """`usual` is the separator to assume if the header shows none."""
+    return (record for _, record in read_table(lines, name, column, usual))
+
+
+def read_table(
+    lines: Iterator[str], name: str, column: str | None, usual: str
+) -> Iterator[tuple[int, Record]]:
+    """Each row's line and cells. `usual` is the separator to assume if the header shows none."""
     before = csv.field_size_limit(2**31 - 1)  # one setting for the whole process
     try:
         yield from _csv_records(lines, name, column, usual)
@@ -161,7 +167,7 @@ def read_csv(lines: Iterator[str], name: str, column: str | None, usual: str) ->
 
 def _csv_records(
     lines: Iterator[str], name: str, column: str | None, usual: str
-) -> Iterator[Record]:
+) -> Iterator[tuple[int, Record]]:
     top = list(itertools.islice(lines, TOP))
     start, separator, header = _header(top, name, column, usual)
     key, body = _choose(header, name, column), itertools.chain(top[start + 1 :], lines)
@@ -173,7 +179,7 @@ def _csv_records(
         if len(cells) <= index and any(cell.strip() for cell in cells):
             raise UserError(f"{name} line {number}: the row ends before the column {key!r}")
         if len(cells) > index and cells != header:
-            yield dict(zip(header, cells, strict=False)) | {key: cells[index]}
+            yield number, dict(zip(header, cells, strict=False)) | {key: cells[index]}
 
 
 def read_parquet(file: IO[bytes], name: str, column: str | None) -> Iterator[Record]:

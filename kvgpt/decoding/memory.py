@@ -9,6 +9,7 @@ from kvgpt.cache.describe import measure
 from kvgpt.common.device import scratch_budget
 from kvgpt.decoding.logits import LOGITS_AT_ONCE
 from kvgpt.decoding.prefill import chunk_size
+from kvgpt.eviction.evictor import Budget
 from kvgpt.fast.gpu.fused import has_fused_kernels
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Generating
@@ -54,11 +55,16 @@ def generation_bytes(model: GPT, rows: int, chunk: int, length: int, copied: boo
     return workspace_bytes(weight.device) + weight.itemsize * logits + max(prefill, decode)
 
 
-def request_bytes(model: GPT, options: Generating, rows: int, length: int) -> int:
+def request_bytes(
+    model: GPT, options: Generating, rows: int, length: int, budget: Budget | None
+) -> int:
     """All that `generate` takes beside the weights, for texts of up to `length` tokens."""
     if not options.cache:  # the whole text is read at once
         has_mask = options.compile is False or not has_fused_kernels(model.embed.weight)
         return generation_bytes(model, rows, length, length, False) + 8 * length**2 * has_mask
     chunk = min(max(1, length - options.max_new_tokens), chunk_size(model))
-    cache = measure(model, rows, length, options.int8_cache)
-    return cache + generation_bytes(model, rows, chunk, length, options.int8_cache)
+    bits = options.cache_bits
+    cache = measure(model, rows, length, bits)
+    if budget:
+        cache = budget.bytes_needed(model, rows, bits, length)
+    return cache + generation_bytes(model, rows, chunk, length, bool(bits or budget))

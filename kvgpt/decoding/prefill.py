@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from kvgpt.cache.calibration import calibrate
 from kvgpt.cache.describe import longest_that_matters
+from kvgpt.cache.precision import Precision
+from kvgpt.common import samples
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.prompts import PromptPath
 from kvgpt.model import GPT, KVCache
+from kvgpt.tokens.tokenizer import Tokenizer
 
 MASK_BUDGET = 2**29  # bytes, for one chunk in one layer
 
@@ -18,6 +22,15 @@ MASK_BUDGET = 2**29  # bytes, for one chunk in one layer
 def chunk_size(model: GPT) -> int:
     """Tokens read at once. Chunks keep memory in proportion to the prompt, not its square."""
     return 512 if model.embed.weight.is_cpu else 2048
+
+
+def choose_precision(bits: int, model: GPT, tokenizer: Tokenizer) -> Precision:
+    """For 4 bits, the model first reads a few hundred tokens of prose and code."""
+    if bits != 4:
+        return Precision(bits)
+    text = tokenizer.encode(samples.prose()[:2000] + samples.code()[-2000:])
+    with good_kernels(model):
+        return Precision(bits, calibrate(model, text))
 
 
 class Reader(PromptPath):

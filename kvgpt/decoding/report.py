@@ -10,6 +10,7 @@ from kvgpt.common.device import device_name, dtype_name, peak_memory
 from kvgpt.common.units import counted, format_bytes
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.session import Session
+from kvgpt.eviction.policies import DEFAULT
 from kvgpt.fast.coverage import path_rows
 from kvgpt.storage.weights import weight_bytes
 
@@ -26,6 +27,8 @@ class Report:
     decode_seconds: float = 0.0
     warmup_seconds: float = 0.0
     prompt_tokens_dropped: int = 0
+    gaps: list[tuple[int, int]] = field(default_factory=list)  # as Evictor.gaps gives them
+    cuts: int = 0
 
     @property
     def context_restarts(self) -> int:
@@ -34,8 +37,9 @@ class Report:
     def __post_init__(self, session: Session) -> None:
         self.model, self.has_cache = session.model, session.options.cache
         self.layout = describe(self.model)
-        self.number_bytes = number_bytes(self.model, session.options.int8_cache)
-        self.row_bytes = row_bytes(self.model, session.options.int8_cache)
+        self.number_bytes = number_bytes(self.model, session.options.cache_bits)
+        self.row_bytes = row_bytes(self.model, session.options.cache_bits)
+        self.policy = (session.options.evict or DEFAULT) if session.evictor else None
         self.cache_bytes_allocated = session.cache.nbytes
         self.estimated_bytes = session.estimated_bytes
 
@@ -49,18 +53,21 @@ class Report:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.row_bytes(1) - self.layout.fixed_bytes
+        return self.row_bytes(1) - self.row_bytes(0)
+
+    def lengths(self) -> list[int]:
+        """A GPU runs ahead, and may have fed a row a few tokens past its end. Those are left out."""
+        rows = zip(self.cached, self.completions, strict=True)
+        return [min(len(held), max(len(row.tokens) - 1, row.prompt_length)) for held, row in rows]
+
+    def bytes_by_row(self) -> list[int]:
+        lengths = self.lengths()
+        pairs = zip(lengths, self.gaps or [(0, 0)] * len(lengths), strict=False)
+        return [kept + self.row_bytes(max(0, length - gap)) for length, (gap, kept) in pairs]
 
     @property
     def cache_bytes_used(self) -> int:
-        if not self.has_cache:
-            return 0
-        used = 0
-        for held, row in zip(self.cached, self.completions, strict=True):
-            # A GPU runs ahead, and may have fed a row a few tokens past its end.
-            length = min(len(held), max(len(row.tokens) - 1, row.prompt_length))
-            used += self.row_bytes(length)
-        return used
+        return sum(self.bytes_by_row()) if self.has_cache else 0
 
     @property
     def prefill_tokens_per_second(self) -> float:
@@ -89,6 +96,9 @@ class Report:
             "mha_bytes_per_token": as_mha(self.model).token_bytes(weight.itemsize),
             "cache_bytes_used": self.cache_bytes_used,
             "cache_bytes_allocated": self.cache_bytes_allocated,
+            "cache_bytes_uncut": sum(map(self.row_bytes, self.lengths())) * self.has_cache,
+            "policy": self.policy,
+            "cuts": self.cuts,
             "prefill_tokens": self.prefill_tokens,
             "prefill_tokens_per_second": self.prefill_tokens_per_second,
             "decode_tokens": self.decode_tokens,
@@ -108,7 +118,7 @@ class Report:
         r = self.as_json()
         mha, ours = r["mha_bytes_per_token"], r["cache_bytes_per_token"]
         saving = f"{mha / ours:.1f}x smaller than" if 0 < ours < mha else "no smaller than"
-        fixed = f"{self.layout.fixed_formula()} = {self.layout.fixed_bytes:,} bytes"
+        fixed = self.layout.fixed_formula(*self.number_bytes)
         used, allocated = map(format_bytes, (r["cache_bytes_used"], r["cache_bytes_allocated"]))
         scope = "whole process" if self.model.embed.weight.is_cpu else "on the device"
         cache = f"{used} used of {allocated} allocated" if self.has_cache else "switched off"
@@ -116,8 +126,8 @@ class Report:
             ("attention", r["attention"]),
             ("per token", r["cache_formula"]),
             ("against MHA", f"{saving if ours else 'none of'} its {mha:,} bytes per token"),
-            *([("fixed", fixed)] if self.layout.states else []),
-            *growth_rows(r["cache_growth"]),
+            *([("fixed", fixed)] if fixed else []),
+            *growth_rows(None if self.policy else r["cache_growth"]),
             ("cache", cache),
             ("prefill", f"{self.prefill_tokens:,} tokens at {self.prefill_tokens_per_second:,.0f}/s"
                         f", first token after {1000 * self.prefill_seconds:,.0f} ms"),
@@ -126,6 +136,10 @@ class Report:
             ("device", f"{r['device']}, {r['dtype']}"),
             ("peak memory", f"{format_bytes(r['peak_memory_bytes'])} ({scope})"),
         ]  # fmt: skip
+        if self.policy:
+            share = r["cache_bytes_used"] / max(1, r["cache_bytes_uncut"])
+            cuts = f"{counted(self.cuts, 'cut')} by {self.policy}"
+            rows.append(("evicted", f"{cuts}: it holds {share:.0%} of what it would uncut"))
         if self.prompt_tokens_dropped:
             dropped = counted(self.prompt_tokens_dropped, "token")
             rows.append(("prompt", f"too long: read without its first {dropped}"))

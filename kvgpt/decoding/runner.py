@@ -35,7 +35,7 @@ class Runner:
 
         paged = isinstance(cache, Pool)
         memory = cache.memory if isinstance(cache, Pool) else cache
-        self.stepper = Stepper(model, forward, paths, longest, memory, options.int8_cache, paged)
+        self.stepper = Stepper(model, forward, paths, longest, memory, options.cache_bits, paged)
         self.reader = Reader(model, self.stepper, options.compile)
         self.unusable = ids_with_no_text(model, tokenizer)
 

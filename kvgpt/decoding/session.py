@@ -1,17 +1,22 @@
 """A model with a cache for some rows of text. In a chat, it lasts from one turn to the next."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from kvgpt.cache.describe import caching, has_state, longest_that_matters
-from kvgpt.common.device import require_memory
+from kvgpt.cache.describe import caching, has_state, longest_that_matters, measure
+from kvgpt.cache.four_bits import WHOLE_TOKENS
+from kvgpt.common.device import clock, require_memory
 from kvgpt.common.errors import UserError
 from kvgpt.common.prefix import common_prefix
 from kvgpt.decoding.context import context_limit
 from kvgpt.decoding.memory import request_bytes
+from kvgpt.decoding.prefill import choose_precision
 from kvgpt.decoding.runner import DecodeStep, Runner
+from kvgpt.eviction.evictor import Budget, Evictor, find_policy
+from kvgpt.eviction.limits import require_evictable
 from kvgpt.fast.paths import PLAIN, choose_paths
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import Generating
@@ -27,27 +32,50 @@ class Session:
         rows: int,
         length: int,
         decode_step: DecodeStep,
+        question: int = 0,
     ) -> None:
+        """`length` is the most tokens in a row. Of those, a `question` comes after any cut."""
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.device = model.embed.weight.device
         self.context = context_limit(model, options.context)
+        steps, bits = options.max_new_tokens, options.cache_bits
+        prompt = min(max(1, length - steps - question), self.context)
+        if length > self.context:  # the text may come to be read again, with what is generated
+            prompt = max(prompt, self.context // 2)
         length = min(length, self.context)
-        if options.int8_cache and not options.cache:
-            raise UserError("--int8-cache and --no-cache contradict each other: drop one")
-        self.estimated_bytes = request_bytes(model, options, rows, length)
+        if not options.cache and (bits or options.evicts):
+            flag = f"--int{bits}-cache" if bits else "--keep or --bound"
+            raise UserError(f"{flag} and --no-cache contradict each other: drop one")
+
+        budget, policy = None, find_policy(options.evict)
+        if options.evicts:
+            require_evictable(model)
+            budget = Budget.of(options, prompt, min(question + steps, length), question)
+        self.estimated_bytes = request_bytes(model, options, rows, length, budget)
         remedy = "ask for fewer tokens or samples"
         require_memory(self.estimated_bytes, self.device, "this request", remedy)
 
+        started = clock(self.device)
+        precision = choose_precision(bits, model, tokenizer)
+        calibrating = clock(self.device) - started
+        self.evictor: Evictor | None = None
         self.cache, paths = KVCache([]), [PLAIN]
-        if options.cache:
-            self.cache = model.new_cache(rows, length, int8=options.int8_cache)
-            steps = options.max_new_tokens
-            prompt = max(0, length - steps)
-            paths = choose_paths(model, options.compile, steps, self.cache.nbytes, prompt=prompt)
         longest = longest_that_matters(model, length)
+        if budget:
+            self.evictor = Evictor(model, tokenizer, policy, precision, budget, rows, length)
+            self.cache, longest = self.evictor.cache, budget.slots
+        elif options.cache:
+            self.cache = precision.new_cache(model, rows, length)
+        if options.cache:
+            in_parts = bits == 4 or options.evicts
+            # PyTorch alone would copy such a cache at every step.
+            read = measure(model, rows, length) * 4 if in_parts else self.cache.nbytes
+            paths = choose_paths(model, options.compile, steps, read, False, prompt, in_parts)
         self.runner = Runner(model, tokenizer, options, decode_step, self.cache, paths, longest)
-        self.cached: list[list[int]] = []  # the tokens that each row of the cache holds
+        self.runner.stepper.warmup_seconds = calibrating if bits == 4 else 0.0
+        self.cached: list[list[int]] = []  # the tokens that each row of the cache stands for
         self.tokens_read = 0  # by the last prefill
+        self.cuts_prompts = not question
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:
         """Fill the rows, and return their next logits. A prompt's samples share one reading."""
@@ -56,17 +84,28 @@ class Session:
         for index, prompt in enumerate(prompts):
             first = index * samples
             known = self.reusable(first, prompt)
-            logits.append(self.read(first, prompt, known).expand(samples, -1))
+            logits.append(self.read(first, prompt, known, self.cuts_prompts).expand(samples, -1))
             self.tokens_read += len(prompt) - known
-            for row in range(first + 1, first + samples):
-                self.copy_row(first, row)
+            if samples > 1:
+                restore = self.saved(first, lasting=False)
+                for row in range(first + 1, first + samples):
+                    restore(row)
         return self.runner.usable(torch.cat(logits))
 
     def refill(self, row: int, tokens: list[int]) -> None:
         """Make a row hold these tokens, in place of what it has."""
         self.cached[row] = []
         if tokens:
-            self.read(row, tokens, 0)
+            self.read(row, tokens, 0, cut=True)
+
+    def make_room(self, row: int) -> int:
+        """How many more tokens this row can take at once. A cache that is at its bound is cut."""
+        held = self.cached[row]
+        if not self.evictor:
+            return self.context - len(held)
+        if not self.evictor.room(row, len(held)):
+            self.evictor.make_room(row, held)
+        return min(self.context - len(held), self.evictor.room(row, len(held)))
 
     def decode(self, tokens: Tensor, pos: Tensor, longest: int) -> Tensor:
         """The logits after `tokens`. `longest` is the length of the longest row, with its token."""
@@ -83,20 +122,36 @@ class Session:
         """How many of these the row already holds. In a chat, that is all the earlier turns."""
         held = self.cached[row]
         known = common_prefix(held, tokens[:-1]) if self.options.cache else 0
-        # A state cannot be rewound, and nor can a ring that has gone round.
-        windows = (attn.window for attn in caching(self.model))
-        overwritten = has_state(self.model) or any(0 < window < len(held) for window in windows)
+        # A state or a cut cannot be undone, and nor can a ring that has gone round.
+        windows = [attn.window for attn in caching(self.model)]
+        if self.options.int4_cache:
+            windows.append(WHOLE_TOKENS.window)
+        overwritten = any(0 < window < len(held) for window in windows)
+        overwritten |= has_state(self.model) or self.options.evicts
         return 0 if overwritten and known < len(held) else known
 
-    def read(self, row: int, tokens: list[int], known: int) -> Tensor:
+    def read(self, row: int, tokens: list[int], known: int, cut: bool) -> Tensor:
         self.cached[row] = list(tokens)
         if not self.options.cache:
             return self.runner.reader.read_uncached(tokens)
+        if self.evictor and (cut or not known):
+            return self.evictor.read(self.runner.reader.read, row, tokens, known)
         this_row = partial(self.cache.view, rows=slice(row, row + 1))
         return self.runner.reader.read(this_row, tokens[known:], known)
 
-    def copy_row(self, source: int, row: int) -> None:
-        self.cached[row] = list(self.cached[source])
-        for layer in self.cache.view(len(self.cached[row])).layers:
-            for buffer in layer.buffers:
-                buffer[row] = buffer[source]
+    def saved(self, source: int, lasting: bool = True) -> Callable[[int], None]:
+        """A function that gives any row what this one holds. If `lasting`, it has its own copy."""
+        tokens = list(self.cached[source])
+        cache = self.evictor.inner if self.evictor else self.cache
+        buffers = [x for layer in cache.view(len(tokens)).layers for x in layer.buffers]
+        contents = [x[source].clone() if lasting else x[source] for x in buffers]
+        restore_archive = self.evictor.saved(source) if self.evictor else None
+
+        def restore(row: int) -> None:
+            self.cached[row] = list(tokens)
+            for buffer, content in zip(buffers, contents, strict=True):
+                buffer[row] = content
+            if restore_archive:
+                restore_archive(row)
+
+        return restore

@@ -26,7 +26,9 @@ class Texts:
         prompts: list[list[int]],
         watch: Watcher | None = None,
         is_reply: bool = False,
+        prepared: bool = False,
     ) -> None:
+        """If the rows are `prepared`, each already holds the start of its prompt."""
         self.session, self.watch = session, watch
         tokenizer, options, context = session.tokenizer, session.options, session.context
         self.rows = [
@@ -36,7 +38,7 @@ class Texts:
         ]
         self.prompts = [last_tokens(prompt, context, tokenizer) for prompt in prompts]
         # A row that ends before the others writes over its own start, so only a lone row is reused.
-        if len(self.rows) > 1 or not session.cached:
+        if not prepared and (len(self.rows) > 1 or not session.cached):
             session.cached = [[] for _ in self.rows]
         self.report = Report(session, self.rows, session.cached)
         self.report.prompt_tokens_dropped = sum(max(0, len(x) - context) for x in prompts)
@@ -46,7 +48,8 @@ class Texts:
         self.burst = 1  # its length in steps. The first is the token that follows the prompt.
         self.unread: list[Tensor] = []  # the tokens of this burst, each (B, 1)
         self.planned = False  # whether this burst's positions and random numbers are ready
-        self.earlier_warmup = session.runner.stepper.warmup_seconds
+        stepper = session.runner.stepper
+        self.earlier_warmup = stepper.warmup_seconds if session.tokens_read else 0.0
         self.started = self.now()
 
     def now(self) -> float:
@@ -69,9 +72,9 @@ class Texts:
         self.longest_start = max(starts)
         if not self.prefilling:
             self.burst = GPU_BURST if session.options.cache and device.type != "cpu" else 1
-            for row, start, live in zip(self.rows, starts, self.live, strict=True):
-                if live:
-                    self.burst = min(self.burst, row.remaining, session.context - start)
+            for index, row in enumerate(self.rows):
+                if self.live[index]:
+                    self.burst = min(self.burst, row.remaining, session.make_room(index))
         steps = range(self.burst)
         positions = [
             [[start + step if live else 0] for start, live in zip(starts, self.live, strict=True)]
@@ -118,6 +121,8 @@ class Texts:
                 if live:  # the newest token has not been through the model yet
                     held += [row.tokens[-1], *ids[:-1]]
         report.paths = session.runner.paths_as_json()
+        if session.evictor:
+            report.gaps, report.cuts = session.evictor.gaps(), session.evictor.cuts
         for index, ids in enumerate(new):
             self.deliver(index, ids)
         self.finished = all(row.finish_reason for row in self.rows)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvgpt import model
-from kvgpt.common.device import scratch_budget
 from kvgpt.common.deferred import CAN_DEFER
+from kvgpt.common.device import scratch_budget
 from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in
 
 ATTENTION = {F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default}

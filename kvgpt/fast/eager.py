@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.cache.parts import attend_to_parts, call_in_parts, side_by_side
 from kvgpt.common.device import is_native
 from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
@@ -53,6 +54,12 @@ class _Steer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
             return func(*args, **kwargs)
+        if call := call_in_parts(func, args, kwargs):
+            with self:
+                return call()
+        if func is attend_to_parts:
+            q, parts, scale = args
+            return self.__torch_function__(SDPA, (), (q, *side_by_side(parts, q)), {"scale": scale})
         if (stand_in := put_off(func, args, kwargs, not self.takes_packed)) is not None:
             return stand_in
         if self.has_kernel and (whole := scores.whole_call(func, args, kwargs)):

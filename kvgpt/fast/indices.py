@@ -40,6 +40,8 @@ def index_step(func: Any, args: Any, kwargs: Any, out: Tensor) -> IndexStep | No
     name = func.overloadpacket.__name__
     if name == "where" and len(args) == 3:
         return IndexStep(_where, *args, out)
+    if name == "bitwise_not":
+        return IndexStep(np.invert, *args, out)
     has_booleans = any(x.dtype == torch.bool for x in tensors_in(args))
     if name in UFUNCS and len(args) == 2 and (name.startswith("bitwise") or not has_booleans):
         return IndexStep(UFUNCS[name], *args, out)

@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvgpt import model
-from kvgpt.common.device import scratch_budget
+from kvgpt.cache.parts import Coded
 from kvgpt.common.deferred import Deferred, real
+from kvgpt.common.device import scratch_budget
 
 
 class Packed(NamedTuple):
-    """Stands for data[table] * scales[table], of shape (B, KV, S, D)."""
+    """Stands for data[table] * scales[table], of shape (B, KV, S, D).
+
+    Only for the decode kernels, data may be uint8, which is then two 4-bit numbers to a byte.
+    """
 
     data: Tensor
     scales: Tensor | None = None
@@ -24,7 +28,11 @@ class Packed(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         slots = self.data.shape[:-1] if self.table is None else self.table.shape
-        return *slots, self.data.shape[-1]
+        return *slots, self.width
+
+    @property
+    def width(self) -> int:
+        return self.data.shape[-1] * (2 if self.data.dtype == torch.uint8 else 1)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -80,6 +88,15 @@ def as_stored(x: Tensor | Packed) -> Packed:
     if isinstance(x, Unexpanded) and x.dense is None:  # once expanded, it may have been changed
         return x.packed
     return Packed(real(x))
+
+
+def coded_as_stored(coded: Coded, stored: Callable[[Tensor], Packed] = as_stored) -> Packed:
+    """If its data and scales are paged, they share one table."""
+    if coded.scales is None:
+        return stored(coded.data)
+    data, scales = stored(coded.data), stored(coded.scales)
+    numbers = data.data.view(torch.uint8) if coded.four_bits else data.data
+    return Packed(numbers, scales.data, data.table)
 
 
 def in_parts(

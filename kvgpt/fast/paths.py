@@ -56,6 +56,7 @@ def choose_paths(
     cache_bytes: int = 0,
     paged: bool = False,
     prompt: int = 0,
+    in_parts: bool = False,
 ) -> list[str]:
     """The paths to try, best first. Unless forced, compile only if `steps` steps repay it."""
     device, layers = model.embed.weight.device.type, model.config.n_layer
@@ -64,7 +65,7 @@ def choose_paths(
     if force is False or device not in ("cpu", "cuda") or (device == "cpu" and old):
         return [PLAIN]
     if device == "cuda":
-        return _cuda_paths(force, steps * layers)
+        return _cuda_paths(force, steps * layers, in_parts)
     # Rough seconds: saved on each step by fewer calls and by a better read of the cache,
     # against spent once.
     read = cache_bytes + weight_bytes(model) / 2
@@ -80,11 +81,13 @@ def choose_paths(
     return [PLAIN]
 
 
-def _cuda_paths(force: bool | None, blocks_run: int) -> list[str]:
+def _cuda_paths(force: bool | None, blocks_run: int, in_parts: bool) -> list[str]:
     if problem := gpu.triton_problem():
         if force:
             note(f"Triton cannot run here ({problem}), so nothing is compiled.")
         return [CUDA_GRAPH, PLAIN]
+    if in_parts:  # a 4-bit or a cut cache takes over attention in a way that cannot be compiled
+        return [CUDA_TRITON, CUDA_GRAPH, PLAIN]
     if force or blocks_run * SECONDS_SAVED_PER_BLOCK > SECONDS_TO_COMPILE:
         note("compiling the decode step, unless it is cached")
         return [CUDA_COMPILED, CUDA_TRITON, CUDA_GRAPH, PLAIN]
@@ -100,13 +103,13 @@ class Paths:
     """Those that are still trusted, best first."""
 
     def __init__(
-        self, model: GPT, paths: list[str], int8: bool = False, dtype: torch.dtype | None = None
+        self, model: GPT, paths: list[str], bits: int = 0, dtype: torch.dtype | None = None
     ) -> None:
         self.paths, self.warmup_seconds = list(paths), 0.0
         self.device = model.embed.weight.device
         # Rounding alone moves 16-bit results by a few percent.
         exact = (dtype or model.embed.weight.dtype) == torch.float32
-        self.tolerance = 0.1 if not exact else 0.02 if int8 else 1e-3
+        self.tolerance = 0.1 if not exact or bits == 4 else 0.02 if bits else 1e-3
         self.attention: Callable[..., Tensor] | None = None  # for prompts, once it has agreed
         self.reason = ""  # why the last path was given up
         self.tried = False

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from kvgpt import model
-from kvgpt.fast.calls import AttentionCall
 from kvgpt.common.deferred import CAN_DEFER, Deferred, all_real
+from kvgpt.fast.calls import AttentionCall
 from kvgpt.fast.packed import tensors_in
 
 LOOKS_AT_THE_DTYPE = {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}

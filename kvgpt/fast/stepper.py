@@ -68,12 +68,12 @@ class Stepper(Paths):
         paths: list[str],
         limit: int,
         memory: KVCache,
-        int8: bool,
+        bits: int,
         paged: bool = False,
     ) -> None:
-        super().__init__(model, paths, int8)
+        super().__init__(model, paths, bits)
         self.model, self.forward, self.limit = model, forward, limit
-        self.int8, self.paged = int8, paged
+        self.bits, self.paged = bits, paged
         self.recordings: dict[str, dict[object, _Recording]] = {path: {} for path in paths}
         self.graphs: dict[str, Graphs] = {}
         self.narrow: dict[int, Tensor] = {}
@@ -176,7 +176,7 @@ class Stepper(Paths):
         """The faster of the rivals for steps of about this size, on this machine."""
         size = race.size_class(len(inputs[0])), race.size_class(widest_bucket(length))
         if size not in self.winners:
-            case = [size, self.int8, self.paged, self.rivals]
+            case = [size, self.bits, self.paged, self.rivals]
             winner = race.remembered(self.model, case, lambda: self.time_rivals(length, inputs))
             self.winners[size] = winner
         return self.winners[size]

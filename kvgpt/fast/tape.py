@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from kvgpt.cache.parts import Coded, InParts, Part, attend_to_parts, call_in_parts
 from kvgpt.common.allocation import in_one_block
+from kvgpt.common.deferred import Deferred, all_real
 from kvgpt.common.device import free_memory
 from kvgpt.common.errors import PeekError
 from kvgpt.fast import scores
@@ -30,10 +32,9 @@ from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
 from kvgpt.fast.cpu.launch import Instruction, encode, floats, number, simple, thread_count
 from kvgpt.fast.cpu.products import in_streams
-from kvgpt.common.deferred import Deferred, all_real
 from kvgpt.fast.indices import IndexStep, check_bounds, index_step
 from kvgpt.fast.masks import without_repeats
-from kvgpt.fast.packed import Packed, Unexpanded, as_stored, tensors_in
+from kvgpt.fast.packed import Packed, Unexpanded, as_stored, coded_as_stored, tensors_in
 from kvgpt.fast.sharing import SharedResultChangedError, SharedResults
 
 aten = torch.ops.aten
@@ -44,6 +45,7 @@ POINTWISE = {
 }  # fmt: skip
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
 THREADED_FROM = 200_000  # multiplications
+SHORTEST_SPLIT = 64  # keys
 SHARED_FROM = 16_000  # numbers, for the operations that go row by row
 
 
@@ -58,6 +60,13 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these pass no recorder
             raise PeekError
+        if call := call_in_parts(func, args, kwargs):
+            with self:
+                return call()
+        if func is attend_to_parts:
+            with _disable_current_modes():
+                y = self.recorder.attention_to(*args)
+            return func(*args) if y is None else y
         # A dense copy of a paged or 8-bit cache is put off. If only attention reads it, it is
         # never made.
         if (stand_in := put_off(func, args, kwargs, only_large=False)) is not None:
@@ -153,7 +162,7 @@ class Recorder(TorchDispatchMode):
 
     def stored(self, x: Tensor) -> Packed:
         """A stream as the cache has it, which must be as it was when model.py read it."""
-        packed = as_stored(x)
+        packed = as_stored(self.made_real(x) if isinstance(x, InParts) else x)
         unexpanded = isinstance(x, Unexpanded) and x.dense is None
         if unexpanded and self.read_at[id(x)][1] != self.shared.identify(packed):
             raise NotImplementedError("the cache is written between a read and its use")
@@ -305,42 +314,69 @@ class Recorder(TorchDispatchMode):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None,
         cap: float | None = None, sink: Tensor | None = None,
     ) -> Tensor | None:  # fmt: skip
-        if not (simple(q, k, v) and mask.is_cpu and (mask.dtype == torch.bool or simple(mask))):
+        if not (simple(k, v) and k.shape[:3] == v.shape[:3] and k.shape[3] == q.shape[3]):
             return None
-        (B, KV, G, D), S = q.shape, k.shape[2]
-        DV = v.shape[-1]
-        if D % 8 or DV % 8 or (k.shape, v.shape) != ((B, KV, S, D), (B, KV, S, DV)):
+        return self.attention_to(q, [Part(Coded(k), Coded(v), mask)], scale, cap, sink)
+
+    def attention_to(
+        self, q: Tensor, parts: list[Part], scale: float | None,
+        cap: float | None = None, sink: Tensor | None = None,
+    ) -> Tensor | None:  # fmt: skip
+        """Each part is one instruction, whose results are merged as those of its splits are."""
+        streams = [[coded_as_stored(x, self.stored) for x in (p.k, p.v)] for p in parts]
+        (B, KV, G, D), DV = q.shape, streams[0][1].width
+        masks = [part.mask for part in parts if part.mask is not None]
+        readable = all(x.is_cpu and (x.dtype == torch.bool or simple(x)) for x in masks)
+        contiguous = all(x.data.stride(-1) == 1 for pair in streams for x in pair)
+        if not (simple(q) and readable and contiguous) or D % 8 or DV % 8:
             return None
-        mask = mask.expand(*mask.shape[:-1], S)
-        q, mask = self.made_real([q, mask])
-        keys, values = self.stored(k), self.stored(v)
-        if keys.data.stride(-1) != 1 or values.data.stride(-1) != 1:
-            return None
-        count_kernel_call(keys.data, values.data)
-        fours = -(-G // 4)
-        start, threads = len(self.steps), thread_count()
-        bias = self.bias(mask).expand(B, KV, fours, -1)
+        q = self.made_real(q)
+        masks = [self.made_real(part.mask) for part in parts]
+        count_kernel_call(*(x.data for pair in streams for x in pair))
+
+        start, threads, fours = len(self.steps), thread_count(), -(-G // 4)
         scale = D**-0.5 if scale is None else scale
         scaled = self.rowwise(ops.MUL, floats(q.shape), q, scale)
-        splits = threads if 8 * threads > B * KV else 1  # with few heads, threads share each
-        splits *= B * KV * G * S * D >= THREADED_FROM  # 0: one thread does it all
-        parts = floats(B, KV, max(1, splits), 4 * fours * (16 + DV))
-        size = (2 + fours) * bias.shape[-1] + 8 * AHEAD
-        scratch = self.scratch.setdefault(size, floats(threads, size))
-        streams = [
-            x for data, scales, table in (keys, values)
-            for x in (data, scales, None if table is None else self.table(table, data))
-        ]  # fmt: skip
-        sizes = B * KV, G, S, D
-        operands = parts, scaled, bias, *streams, scratch, number(cap)
-        self.emit(ops.ATTEND, sizes, *operands, splits=splits)
+        lengths = [
+            part.spans.longest if part.spans else keys.shape[2]
+            for part, (keys, _) in zip(parts, streams, strict=True)
+        ]
+        # With few heads, or uneven ones, the threads share each. With 0, one thread does it all.
+        splits = [
+            (threads if part.spans or (8 * threads > B * KV and S > SHORTEST_SPLIT) else 1)
+            * (B * KV * G * S * D >= THREADED_FROM)
+            for part, S in zip(parts, lengths, strict=True)
+        ]
+        counts = [max(1, count) for count in splits]
+        results = floats(B, KV, sum(counts), 4 * fours * (16 + DV))
+        each = zip(parts, streams, masks, lengths, splits, results.split(counts, 2), strict=True)
+        for part, pair, mask, S, count, out in each:
+            if mask is None:
+                bias = self.no_bias(S).expand(B, KV, fours, -1)
+            else:
+                bias = self.bias(mask.expand(*mask.shape[:-1], S)).expand(B, KV, fours, -1)
+            size = (2 + fours) * bias.shape[-1] + 8 * AHEAD
+            if size not in self.scratch:
+                self.scratch[size] = floats(threads, size)
+            stored = [
+                x for data, scales, table in pair
+                for x in (data, scales, None if table is None else self.table(table, data))
+            ]  # fmt: skip
+            bounds = part.spans.bounds if part.spans else None
+            operands = out, scaled, bias, *stored, self.scratch[size], number(cap), bounds
+            self.emit(ops.ATTEND, (B * KV, G, S, D), *operands, splits=count)
+
         if sink is not None:
             sink = self.rowwise(ops.COPY, floats(sink.shape), sink).flatten(0, 1)
-        self.emit(ops.MERGE, (B * KV, G, S, DV), parts, sink, splits=splits)
-        merged = parts[:, :, 0].unflatten(-1, (-1, 16 + DV))[:, :, :G, 16:]
+        self.emit(ops.MERGE, (B * KV, G, sum(counts), DV), results, sink)
+        merged = results[:, :, 0].unflatten(-1, (-1, 16 + DV))[:, :, :G, 16:]
         out = self.rowwise(ops.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)
         return out
+
+    def no_bias(self, S: int) -> Tensor:
+        zeros: Tensor = self.shared.once(torch.zeros, (4 * (S + TILE),))
+        return zeros
 
 
 def _into(outs: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:

@@ -28,7 +28,7 @@ from kvgpt.common.units import format_bytes
 from kvgpt.generate import generate
 from kvgpt.load import load_config
 from kvgpt.model import GPT, GPTConfig
-from kvgpt.options import BenchOptions
+from kvgpt.options import BenchOptions, Generating, Rounding, build
 from kvgpt.storage.weights import random_model, weight_bytes
 from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.variants.registry import make_config
@@ -67,8 +67,8 @@ def timed_compile(asked: bool | None, device: torch.device) -> bool | None:
 
 def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any) -> dict[str, Any]:
     """One prompt of `context` tokens is read, copied to every row, and continued."""
-    int8 = settings.get("int8_cache", False)
-    needed = measure(model, rows, context + new_tokens, int8)
+    bits = build(Generating, settings).cache_bits
+    needed = measure(model, rows, context + new_tokens, bits)
     require_memory(
         max(needed, 100 * context), model.embed.weight.device, "the cache", "ask for less"
     )
@@ -86,8 +86,8 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
         "prefill_tokens_per_second": report.prefill_tokens_per_second,
         "decode_tokens_per_second": report.decode_tokens_per_second,
         "cache_bytes": report.cache_bytes_allocated,
-        "cache_growth": growth(model, int8),
-        "bytes_per_step": weights + measure(model, rows, context + new_tokens // 2, int8),
+        "cache_growth": growth(model, bits),
+        "bytes_per_step": weights + measure(model, rows, context + new_tokens // 2, bits),
         "path": report.path,
     }
 
@@ -114,7 +114,7 @@ def bench(options: BenchOptions) -> dict[str, Any]:
         )
         settings = {
             "compile": timed_compile(options.compile, device),
-            "int8_cache": options.int8_cache,
+            **options.only(Rounding),
         }
         rates(model, 8, 1, 1, **settings)  # so that the first row does not pay for starting up
         for count, context in ((n, c) for n in options.batches for c in options.contexts):

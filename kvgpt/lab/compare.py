@@ -46,7 +46,8 @@ def presets(base: GPTConfig) -> dict[str, dict[str, Any]]:
 def _val_loss_in_8_bits(run: str, base: TrainOptions) -> float:
     model, tokenizer = load(Path(run) / "latest", base.device, "float32")
     text = prepare(base, tokenizer).split()[1]
-    return evaluate(model, tokenizer, text, model.config.context, base.val_tokens, True).loss
+    context = model.config.context
+    return evaluate(model, tokenizer, text, context, base.val_tokens, int8_cache=True).loss
 
 
 def _best_rates(model: GPT, context: int, int8: bool, fast: bool | None) -> dict[str, Any]:
@@ -100,9 +101,9 @@ def compare(options: CompareOptions) -> dict[str, Any]:
             "val_loss": spread(losses),
             "recall": spread(recalls),
         }
-        row["cache_bytes_per_token"] = token_bytes(model, int8)
-        row["cache_growth"] = growth(model, int8)
-        row["chats_per_gb"] = 10**9 // max(1, measure(model, 1, LONG, int8))
+        row["cache_bytes_per_token"] = token_bytes(model, 8 * int8)
+        row["cache_growth"] = growth(model, 8 * int8)
+        row["chats_per_gb"] = 10**9 // max(1, measure(model, 1, LONG, 8 * int8))
         for length, context in (("short", SHORT), ("long", LONG)):
             fast = timed_compile(options.compile, device)
             timing = partial(_best_rates, model, context, int8, fast)

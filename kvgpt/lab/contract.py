@@ -18,6 +18,7 @@ from torch import Tensor
 
 from kvgpt.cache.describe import caching
 from kvgpt.cache.paged import scattered
+from kvgpt.cache.precision import Precision
 from kvgpt.common.console import quiet
 from kvgpt.common.errors import first_line
 from kvgpt.common.tidy import leaving_no_trace
@@ -350,27 +351,28 @@ def fast_paths(model: GPT, tokens: Tensor) -> dict[str, Any] | None:
     with quiet():
         fastest = choose_paths(model, True, 0)[0]
         usual = choose_paths(model, None, 0, paged=True)[0]
-    cases = [(usual, int8, paged) for int8 in (False, True) for paged in (False, True)]
+    cases = [(usual, bits, paged) for bits in (0, 8) for paged in (False, True)]
     # Compiling for a GPU is slow, so that path is tried with one kind of cache.
     with leaving_no_trace(model):
         covered = [
             _decodes_alike(model, tokens, *case)
-            for case in dict.fromkeys([*cases, (fastest, False, False)])
+            for case in dict.fromkeys([*cases, (fastest, 0, False)])
         ]
     if usual == PLAIN:
         return None
     return min(covered, key=lambda x: (x.kernel_layers, x.layers_read_in_place)).as_json()
 
 
-def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: bool) -> Coverage:
-    expected = in_chunks(model, tokens, [LENGTH], model.new_cache(ROWS, LENGTH, int8=int8).view)
-    cache, prompt = model.new_cache(ROWS, LENGTH, int8=int8), LENGTH - 5
+def _decodes_alike(model: GPT, tokens: Tensor, path: str, bits: int, paged: bool) -> Coverage:
+    precision = Precision(bits)
+    expected = in_chunks(model, tokens, [LENGTH], precision.new_cache(model, ROWS, LENGTH).view)
+    cache, prompt = precision.new_cache(model, ROWS, LENGTH), LENGTH - 5
     if paged:
-        pool, tables = scattered(model, ROWS, LENGTH, 8, int8)
+        pool, tables = scattered(model, ROWS, LENGTH, 8, precision)
         cache = pool.view(LENGTH, *tables)
     model(tokens[:, :prompt], 0, cache)
-    step = Stepper(model, lambda m, _, x, pos: m(x, pos, cache), [path, PLAIN], LENGTH, cache, int8)
-    kind = ("an 8-bit " if int8 else "a ") + ("paged" if paged else "contiguous")
+    step = Stepper(model, lambda m, _, x, pos: m(x, pos, cache), [path, PLAIN], LENGTH, cache, bits)
+    kind = ("an 8-bit " if bits else "a ") + ("paged" if paged else "contiguous")
     for at in range(prompt, LENGTH):
         with quiet():
             logits = step(LENGTH, tokens[:, at : at + 1], torch.full_like(tokens[:, :1], at))
@@ -378,7 +380,7 @@ def _decodes_alike(model: GPT, tokens: Tensor, path: str, int8: bool, paged: boo
             cause = REPLAYED if READS_A_VALUE.search(step.reason) else NOT_SUPPORTED
             raise BrokenError(f"{path} cannot run it: {step.reason}", cause)
         what = f"plain logits and {path}'s, with {kind} cache,"
-        same(logits[:, 0], expected[:, at], what, 0.1 if int8 else 1e-3)
+        same(logits[:, 0], expected[:, at], what, 0.1 if bits else 1e-3)
     return step.coverage
 
 

@@ -72,12 +72,14 @@ def size(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     return answer(find_layout(str(model) if model else None, options), options)
 
 
-def number_bytes(options: SizeOptions) -> tuple[int, int]:
+def number_bytes(options: SizeOptions) -> tuple[float, int]:
     """Bytes for each number, and for each vector's scale."""
     number = NUMBER_BYTES[options.dtype]
-    if options.int8_cache and number == 1:
-        raise UserError("with --int8-cache, --dtype is that of the scales: 16 or 32 bits")
-    return (1, number) if options.int8_cache else (number, 0)
+    if not (bits := options.cache_bits):
+        return number, 0
+    if number == 1:
+        raise UserError(f"with --int{bits}-cache, --dtype is that of the scales: 16 or 32 bits")
+    return 1 if bits == 8 else 0.5, number
 
 
 def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
@@ -114,8 +116,8 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
         notes += ["The weights alone do not fit: raise --tp."] * (not memory)
 
     def fitting(candidate: Layout) -> int | None:
-        each = sum(x.on_one_of(tp).token_bytes(*stored) * x.held(tokens) for x in candidate.layers)
-        each += candidate.fixed_bytes
+        share = replace(candidate, layers=[layer.on_one_of(tp) for layer in candidate.layers])
+        each = share.sequence_bytes(tokens, *stored)
         return memory // each if memory is not None and each else None
 
     chats, each = options.chats or fitting(layout) or 1, one_gpu.sequence_bytes(tokens, *stored)
@@ -154,7 +156,7 @@ def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
         "bytes_per_token": per_token,
         # A published model's recurrent state is not counted, so nothing is claimed about it.
         "cache_growth": None if layout.hybrid or not counted else layout.growth(*stored),
-        "fixed_formula": layout.fixed_formula() if layout.states else None,
+        "fixed_formula": layout.fixed_formula(*stored),
         "bytes_per_sequence": layout.sequence_bytes(tokens, *stored),
         "tp": tp,
         "bytes_per_token_per_gpu": per_gpu,

@@ -12,7 +12,7 @@ from kvgpt.common.errors import UserError
 from kvgpt.data.corpus import Split, prepare
 from kvgpt.data.sources import STDIN, is_remote, require_effect
 from kvgpt.data.vocabulary import choose_tokenizer
-from kvgpt.load import load, run_folder
+from kvgpt.load import changed_config, load, run_folder
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Data, TrainOptions, build
 from kvgpt.storage import checkpoint
@@ -113,10 +113,7 @@ def _from_model(options: TrainOptions) -> Plan:
     context = min(options.shape().get("context", 256), model.config.context)
     flags.pop("context", None)
     flags["dropout"] = options.shape().get("dropout", model.config.dropout)
-    config = make_config(asdict(model.config) | flags)
-    now, then = (asdict(x) | x.variant for x in (config, model.config))
-    if changed := [key for key in flags if key != "dropout" and now[key] != then.get(key)]:
-        raise UserError(f"--init fixes {changed[0]}; to change n_kv_head, use `kvgpt convert`")
+    config = changed_config(model, flags)
     record, rates, given = training_record(options.init), PRETRAINED_LR, options
     if "options" in record:
         source = _with_rates(build(TrainOptions, record["options"]), *FRESH_LR)

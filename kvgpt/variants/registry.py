@@ -75,9 +75,9 @@ def make_config(values: dict[str, Any]) -> GPTConfig:
     return build(GPTConfig, {key: values[key] for key in names if key in values} | {"variant": own})
 
 
-def run_variant_file(path: Path) -> None:
+def run_variant_file(path: Path, policies: dict[str, Any]) -> None:
     """Only a command's own flag leads here. Nothing that a run or a config holds ever does."""
-    text, before = path.read_bytes(), dict(VARIANTS)
+    text, before = path.read_bytes(), [dict(VARIANTS), dict(policies)]
     module = ModuleType(f"kvgpt_variant_{len(sys.modules)}")
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # where dataclasses and torch.compile look for it
@@ -89,5 +89,5 @@ def run_variant_file(path: Path) -> None:
         lines = [frame.lineno for frame in frames if frame.filename == module.__file__]
         where = f" line {lines[-1]}" if lines else ""
         raise UserError(f"{path}{where}: {type(error).__name__}: {error}") from None
-    if before == VARIANTS:
-        raise UserError(f"{path} adds no variant: end it with {HOW_TO_ADD}")
+    if before == [VARIANTS, policies]:
+        raise UserError(f"{path} adds no variant or policy: end it with {HOW_TO_ADD}")

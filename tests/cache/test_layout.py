@@ -21,8 +21,8 @@ from kvgpt.tokens.tokenizer import Tokenizer
 def test_the_described_bytes_are_the_allocated_bytes(shape, dtype, int8, length):
     model = tiny(dtype, **shape)
     allocated = model.new_cache(3, length, int8=int8).nbytes
-    assert measure(model, 3, length, int8) == allocated
-    assert 3 * describe(model).sequence_bytes(length, *number_bytes(model, int8)) == allocated
+    assert measure(model, 3, length, 8 * int8) == allocated
+    assert 3 * describe(model).sequence_bytes(length, *number_bytes(model, 8 * int8)) == allocated
 
 
 def test_the_report_follows_an_edit_to_the_cache_s_dtype(monkeypatch):

@@ -114,7 +114,7 @@ requests = st.fixed_dictionaries(
 def test_each_request_gets_the_tokens_that_it_gets_alone(rows, shape, context, chats, int8):
     model, usual = tiny(context=context, **shape), {"seed": 3, "int8_cache": int8, "compile": False}
     alone = [found for row in rows for found in ids(generate(model, BYTES, **row, **usual))]
-    memory = str(measure(model, chats, 48, int8))
+    memory = str(measure(model, chats, 48, 8 * int8))
     assert ids(batch(model, BYTES, rows, cache_memory=memory, block_size=4, **usual)) == alone
 
 

@@ -11,13 +11,16 @@ from kvgpt.fast.cpu.simd import (
     BF16,
     F16,
     F32,
+    I4,
     I8,
+    LEVEL,
     WIDE,
     Vec,
     fold,
     lane,
     larger,
     load,
+    load_levels,
     load_one,
     load_two,
     load_upto,
@@ -45,13 +48,25 @@ Job = tuple[int, int, int, int, int, int, int]  # the last arguments of `score` 
 
 
 @inline
+def bytes_of(count: int, kind: int) -> int:
+    return count >> 1 if kind == I4 else count * size_of(kind)
+
+
+@inline
+def numbers(at: int, kind: int, i: int, count: int) -> Vec:
+    """A wide vector from the i-th number of a key or value, of which only `count` are there."""
+    if kind == I4:
+        return load_levels(at + (i >> 1), count)
+    return load_upto(at + i * size_of(kind), kind, count)
+
+
+@inline
 def add_scores(
     sofar: Eight, keys: tuple[int, int], kind: int, q: Four, i: int, count: int, fourth: bool
 ) -> Eight:
     """Two keys times four queries, over `count` numbers from the i-th."""
     a, b, c, d, e, f, g, h = sofar
-    at = i * size_of(kind)
-    u, v = load_upto(keys[0] + at, kind, count), load_upto(keys[1] + at, kind, count)
+    u, v = numbers(keys[0], kind, i, count), numbers(keys[1], kind, i, count)
     w, x = load_upto(q[0] + 4 * i, F32, count), load_upto(q[1] + 4 * i, F32, count)
     y, z = load_upto(q[2] + 4 * i, F32, count), load_upto(q[3] + 4 * i, F32, count)
     if fourth:
@@ -61,15 +76,24 @@ def add_scores(
 
 @inline
 def dot_2_by_4(keys: tuple[int, int], kind: int, q: Four, n: int, ahead: int, fourth: bool) -> Vec:
-    zero, size = splat_wide(0.0), size_of(kind)
+    zero = splat_wide(0.0)
     sofar = zero, zero, zero, zero, zero, zero, zero, zero
     for i in range(0, n & -WIDE, WIDE):
-        for line in range(0, 2 * WIDE * size, 64):
-            prefetch(ahead + 2 * i * size + line)
+        for line in range(0, bytes_of(2 * WIDE, kind) if kind != I4 or not i & 63 else 0, 64):
+            prefetch(ahead + bytes_of(2 * i, kind) + line)
         sofar = add_scores(sofar, keys, kind, q, i, WIDE, fourth)
     if WIDE > 8 and n % WIDE:
         sofar = add_scores(sofar, keys, kind, q, n - 8, 8, fourth)
     return wide_sums(sofar)
+
+
+@inline
+def span(instruction: int, b: int, h: int) -> tuple[int, int]:
+    """Where this head's keys start, and how many it has. Without spans, that is all S."""
+    spans = operand(instruction, 11)
+    if not spans.address:
+        return 0, operand(instruction, -1).s2
+    return word(row(spans, 0, b, h)), word(row(spans, 0, b, h) + spans.s3)
 
 
 @compiled()
@@ -77,20 +101,22 @@ def locate(
     instruction: int, first: int, b: int, h: int, start: int, count: int, to: int, to_scales: int
 ) -> None:
     """List the address and scale of each key or value. Only this knows about paging."""
-    S, data = operand(instruction, -1).s2, operand(instruction, first)
+    (origin, S), data = span(instruction, b, h), operand(instruction, first)
     scales, table = operand(instruction, first + 1), operand(instruction, first + 2)
-    base, slots, factors = row(data, b, h, 0), row(table, b, h, 0), row(scales, b, h, 0)
+    base, factors = row(data, b, h, origin), row(scales, b, h, origin)
+    slots, unit = row(table, b, h, 0), splat(1 / LEVEL if data.kind == I4 else 1.0)
     for i in range(count):
         slot = min(start + i, S - 1)
         store_word(to + 8 * i, base + (word(slots + slot * table.s2) if slots else slot) * data.s2)
     for i in range(0, count if factors else 0, 8):
         if not slots and start + i + 8 <= S and scales.s2 == size_of(scales.kind):
-            store(to_scales + 4 * i, F32, load(factors + (start + i) * scales.s2, scales.kind))
+            eight = load(factors + (start + i) * scales.s2, scales.kind)
+            store(to_scales + 4 * i, F32, eight * unit)
             continue
         for j in range(i, i + 8):
             slot = min(start + j, S - 1)
             at = factors + (word(slots + slot * table.s2) if slots else slot) * scales.s2
-            store_one(to_scales + 4 * j, F32, load_one(at, scales.kind))
+            store_one(to_scales + 4 * j, F32, load_one(at, scales.kind) * unit)
 
 
 @inline
@@ -110,7 +136,7 @@ def score(
         keys, ahead = (word(listed + 8 * i), word(listed + 8 * i + 8)), upcoming(listed, i)
         for g in range(0, G if fourth else 1, 4):
             y = dot_2_by_4(keys, kind, four_rows(q + 4 * g * D, D, G - g), D, ahead, fourth)
-            if kind == I8:
+            if kind >= I8:
                 y = y * load_two(scales + 4 * i, F32)
             store(scores + 4 * g * n + 16 * i, F32, y)
 
@@ -118,8 +144,7 @@ def score(
 @inline
 def two(at: int, kind: int, i: int, j: int, n: int) -> tuple[Vec, Vec]:
     """The wide vectors at places i and j in a row of n numbers."""
-    size = size_of(kind)
-    return load_upto(at + i * size, kind, n - i), load_upto(at + j * size, kind, n - j)
+    return numbers(at, kind, i, n - i), numbers(at, kind, j, n - j)
 
 
 @inline
@@ -129,7 +154,7 @@ def mix(
     """For each query, out += its weights times the values."""
     size, pitch = size_of(kind), 4 * (16 + D)
     for tile in range(0, n, TILE):
-        if kind == I8:  # short rows: once each is enough
+        if kind >= I8:  # short rows: once each is enough
             for t in range(TILE):
                 prefetch(upcoming(listed, tile + t))
         for first in range(0, G if fourth else 1, 4):
@@ -144,7 +169,7 @@ def mix(
                 for pair in range(tile, tile + TILE, 2):
                     for t in range(2):
                         value, at = word(listed + 8 * (pair + t)), weights + 16 * pair + 4 * t
-                        for line in range(0, 2 * WIDE * size if kind != I8 else 0, 64):
+                        for line in range(0, 2 * WIDE * size if kind < I8 else 0, 64):
                             prefetch(upcoming(listed, pair + t) + i * size + line)
                         u, v = two(value, kind, i, j, D)
                         p, q = spread(at), spread(at + 8)
@@ -179,6 +204,10 @@ def sweep(kind: int, values: bool, job: Job) -> None:
         sweep_as(I8, False, values, job)
     elif kind == I8:
         sweep_as(I8, True, values, job)
+    elif kind == I4 and few:
+        sweep_as(I4, False, values, job)
+    elif kind == I4:
+        sweep_as(I4, True, values, job)
     elif kind == F16:
         sweep_as(F16, True, values, job)
     else:
@@ -229,9 +258,9 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
 
     For each query, `part` gets the top score, the softmax's sum, and the weighted values.
     Operands: parts, scaled q, mask, keys (data, scales, table), values (likewise), scratch,
-    and any cap on the scores.
+    any cap on the scores, and any spans, with which the mask is all zeros.
     """
-    _, splits, _, G, S, D = operand(instruction, -1)
+    (_, splits, _, G, _, D), (_, S) = operand(instruction, -1), span(instruction, b, h)
     q, mask, splits = operand(instruction, 1), operand(instruction, 2), max(1, splits)
     tiles, value_kind = (S + TILE - 1) // TILE, operand(instruction, 6).kind
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
@@ -242,12 +271,18 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     start = TILE * (skip + (tiles - skip) * split // splits)
     end = TILE * (skip + (tiles - skip) * (split + 1) // splits)
     n, DV = end - start, operand(instruction, 0).s2 // (16 * ((G + 3) // 4)) - 16  # values' width
+    if not n:
+        for query in range(G):
+            store(part + 4 * query * (16 + DV), F32, splat(-1e30))
+            for i in range(8, 16 + DV, 8):
+                store(part + 4 * (query * (16 + DV) + i), F32, splat(0.0))
+        return
     # One list, so that the first values are prefetched while the last keys are scored.
     scales = listed + 16 * (n + AHEAD)
     scores = scales + 8 * (n + AHEAD)
     locate(instruction, 3, b, h, start, n, listed, scales)
     for i in range(min(n, AHEAD)):
-        for line in range(0, D * size_of(operand(instruction, 3).kind), 64):
+        for line in range(0, bytes_of(D, operand(instruction, 3).kind), 64):
             prefetch(word(listed + 8 * i) + line)
     locate(instruction, 6, b, h, start, n + 2 * AHEAD, listed + 8 * n, scales + 4 * n)
     sweep(operand(instruction, 3).kind, False, (listed, scales, n, row(q, b, h, 0), G, D, scores))
@@ -257,6 +292,9 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
         top, weights = splat(-1e30), splat_wide(0.0)
         for i in range(0, 16 * n if cap else 0, 4 * WIDE):
             store_upto(at + i, spread(cap) * tanh(load_wide(at + i, F32)), WIDE)
+        for key in range(S - start, n):  # the last tile's padding
+            for query in range(4):
+                store_one(at + 32 * (key // 2) + 4 * (key % 2) + 8 * query, F32, splat(-INF))
         for i in range(0, 16 * n, 32):
             top = larger(top, load(at + i, F32) + load(bias + i, F32))
         top = larger(top, swap_pairs(top))
@@ -264,7 +302,7 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
             y = exp(load_wide(at + i, F32) + load_wide(bias + i, F32) - unfold(top))
             weights = weights + y
             store_upto(at + i, y, WIDE)
-        for i in range(0, 16 * n if value_kind == I8 else 0, 32):
+        for i in range(0, 16 * n if value_kind >= I8 else 0, 32):
             store(at + i, F32, load(at + i, F32) * load_two(scales + 4 * n + (i >> 2), F32))
         weight = fold(weights) + swap_pairs(fold(weights))
         for query in range(4):
@@ -282,8 +320,8 @@ def merge(instruction: int) -> None:
 
     Operands: parts, and any sink, which is one more score for each query, with no value.
     """
-    _, splits, heads, G, _, D = operand(instruction, -1)
-    parts, sink, splits = operand(instruction, 0), operand(instruction, 1), max(1, splits)
+    _, _, heads, G, splits, D = operand(instruction, -1)
+    parts, sink = operand(instruction, 0), operand(instruction, 1)
     for head in range(heads):
         for g in range(G):
             sunk = load_one(row(sink, 0, head, g), F32) if sink.address else splat(-INF)

@@ -30,7 +30,8 @@ FP32 = {
     ops.LINEAR: (0,), ops.ATTEND: (0, 1, 2, 9, 10), ops.MERGE: (0, 1),
     ops.ATTEND_PROMPT: (1, 5, 8, 9), ops.BIAS: (0,),
 }  # fmt: skip
-INDICES = {ops.PUT: (3, 4), ops.GET: (3,), ops.ATTEND: (5, 8)}
+INDICES = {ops.PUT: (3, 4), ops.GET: (3,), ops.ATTEND: (5, 8, 11)}
+MAY_BE_4_BITS = {ops.ATTEND: (3, 6)}  # which are told by their dtype, uint8
 
 
 def floats(*shape: Any) -> Tensor:
@@ -46,6 +47,8 @@ def _require_readable(op: int, index: int, x: Tensor) -> None:
     """A kernel gets only an address. With the wrong kind of number there, it would overrun."""
     if index in INDICES.get(op, ()):
         right_kind = x.dtype == torch.int64
+    elif x.dtype == torch.uint8:
+        right_kind = index in MAY_BE_4_BITS.get(op, ())
     else:
         right_kind = x.dtype == torch.float32 if index in FP32.get(op, ()) else x.dtype in KINDS
     if not (right_kind and x.is_cpu and x.ndim <= 4 and x.data_ptr()):
@@ -61,7 +64,7 @@ def encode(instructions: list[Instruction]) -> Callable[[], None]:
             if x is not None:
                 _require_readable(header[0], i - 1, x)
                 strides = [0] * (4 - x.ndim) + [s * x.itemsize for s in x.stride()]
-                rows[i] = x.data_ptr(), KINDS.get(x.dtype, 0), *strides
+                rows[i] = x.data_ptr(), KINDS.get(x.dtype, simd.I4), *strides
     call = partial(run, execute.address, program.ctypes.data, len(program), thread_count())
     call.keep_alive = program, instructions  # type: ignore[attr-defined]
     return call

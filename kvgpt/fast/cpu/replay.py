@@ -75,7 +75,7 @@ def _compile_loop(sources: int) -> Any:
         _ = sources
         for index in range(count):
             instruction = program + index * INSTRUCTION
-            small = word(instruction + 8) == 0 or word(instruction) == MERGE
+            small = word(instruction + 8) == 0
             if small or threads == 1:  # in a forked process, even one OpenMP thread would be fatal
                 call(function, (instruction, 0, 1))
             else:

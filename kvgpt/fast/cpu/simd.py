@@ -23,6 +23,8 @@ MULTIPLIES_PAIRS = (
     WIDE == 16 and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 )
 F32, BF16, F16, I8 = range(4)  # how the numbers at an address are stored
+I4 = 4  # only `load_levels` reads these
+LEVEL = 2.0**28  # it gives each of them this many times too large
 Vec = Any  # for annotations: the type exists only in compiled code
 
 _F, _I8, _I16, _I32, _I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -116,6 +118,24 @@ def _load(n: int, counted: bool = False) -> Any:
         return x if n >= LANES else _shuffle(b, x, x, list(range(n)) * (LANES // n))
 
     return _operation((wide if n > LANES else vec)(*[types.int64] * (2 + counted)), emit)
+
+
+def _load_levels(b: Any, address: Any, count: Any) -> Any:
+    """4-bit numbers, as kvgpt/cache/nibbles.py packs them. Lanes beyond `count` repeat others."""
+    words = []
+    for index in range(WIDE // LANES):  # each word holds eight
+        skipped = b.select(b.icmp_signed(">", count, _I64(LANES * index)), _I64(4 * index), _I64(0))
+        words.append(
+            _splat(b, b.load(b.inttoptr(b.add(address, skipped), _I32.as_pointer()), align=1))
+        )
+    x = words[0] if WIDE == LANES else _shuffle(b, words[0], words[1], list(range(WIDE)))
+    # Each lane moves its own four bits to the top. An even one was counted from 0, so its top bit
+    # is flipped. The bit below them adds a half.
+    integers = _of(_I32, WIDE)
+    x = b.shl(x, ir.Constant(integers, [28 - 4 * (i % LANES) for i in range(WIDE)]))
+    x = b.and_(x, _all(_I32, WIDE, -(2**28)))
+    x = b.xor(x, ir.Constant(integers, [2**27 - 2**31, 2**27] * (WIDE // 2)))
+    return b.sitofp(x, _of(_F, WIDE))
 
 
 def _store_upto(b: Any, address: Any, x: Any, count: Any) -> Any:
@@ -222,6 +242,7 @@ load_wide, fold = _load(WIDE), _operation(vec(wide), _fold)  # fold keeps the su
 unfold = _operation(wide(vec), lambda b, x: _shuffle(b, x, x, [i % LANES for i in range(WIDE)]))
 # These touch only the first `count` numbers, a positive multiple of eight.
 load_upto = _load(WIDE, counted=True)  # (address, kind, count)
+load_levels = _operation(wide(_int, _int), _load_levels)  # (address, count)
 store_upto = _operation(_int(_int, wide, _int), _store_upto)  # (address, x, count), as fp32
 evens, odds = (_operation(wide(_int), f) for f in (_evens, _odds))  # of bf16, for less than a load
 add_pairs = _operation(wide(wide, wide, wide), _add_pairs)  # each lane of x and y holds two bf16

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.cache.parts import Part, attend_to_parts, call_in_parts, side_by_side
+from kvgpt.common.deferred import real
 from kvgpt.fast import scores
 from kvgpt.fast.calls import attention_call, put_off
 from kvgpt.fast.coverage import count_kernel_call
-from kvgpt.common.deferred import real
 from kvgpt.fast.gpu import causal, fused
 from kvgpt.fast.packed import (
     Packed,
     as_stored,
+    coded_as_stored,
     expand_both,
     in_parts,
     tensors_in,
@@ -30,7 +32,7 @@ Kernel = Literal["masked", "causal", "split", "triton"]
 
 # What positions, masks and block tables are made with. On whole numbers, these are shared.
 INDEX_ARITHMETIC = {
-    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "lt", "le", "gt",
+    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "invert", "lt", "le", "gt",
     "ge", "eq", "ne", "and", "or", "where",
 }  # fmt: skip
 IN_PLACE_OPERATORS = {
@@ -61,6 +63,11 @@ class Steer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
             return func(*args, **kwargs)
+        if call := call_in_parts(func, args, kwargs):
+            with self:
+                return call()
+        if func is attend_to_parts:
+            return self.attend_to_parts(*args)
         if found := attention_call(func, args, kwargs):
             return self.attend(*found)
         if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
@@ -96,6 +103,14 @@ class Steer(TorchFunctionMode):
             self.causal_calls += 1
             return in_parts(partial(_causal, scale=scale, T=T), q, keys, values, None)
         return in_parts(partial(self.masked, scale=scale), q, keys, values, real(mask))
+
+    def attend_to_parts(self, q: Tensor, parts: list[Part], scale: float | None) -> Tensor:
+        if self.kernel != "triton":
+            return self.attend(q, *side_by_side(parts, q), scale)
+        from kvgpt.fast.gpu.triton_attention import Keys, decode_attention_to
+
+        stored = [Keys(*map(coded_as_stored, part[:2]), part.mask, part.spans) for part in parts]
+        return decode_attention_to(q, stored, scale)
 
     def causal_queries(self, q: Tensor, mask: Tensor) -> int:
         """T, if the mask is the plain causal one for each of the stacked heads; or else 0."""
