@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from kvgpt.common.errors import UserError
+from kvgpt.common.units import counted
 
 STATE_BYTES = 2 * 4  # for each number of a State, which is kept twice and in fp32
 FIRST_WHOLE, LATEST_WHOLE = 4, 32  # the tokens that a 4-bit cache also keeps unrounded
@@ -67,6 +68,7 @@ class Layout:
     weight_bytes: int | None = None
     weights_estimated: bool = True
     variant: str = ""  # the name of any attention class but model.py's two
+    endless: bool = False  # a text may outgrow the context, and need not start again
     states: list[tuple[str, int]] = field(default_factory=list)  # each one's name and numbers
 
     @classmethod
@@ -87,10 +89,10 @@ class Layout:
         else:
             text = f"{self.kind} ({first.q_heads} query heads, {first.kv_heads} KV)"
         if windows := [layer.window for layer in self.layers if layer.window]:
-            kept = f"at most {max(windows)} tokens" if self.variant else f"window of {max(windows)}"
+            kept = counted(max(windows), "slot") if self.variant else f"window of {max(windows)}"
             text += f", {kept} in {len(windows)} of {self.n_layer} layers"
-        elif len(self.layers) < self.n_layer:
-            text += f", with keys and values in {len(self.layers)} of {self.n_layer} layers"
+        if len(self.layers) < self.n_layer:
+            text += f", no keys or values in {self.n_layer - len(self.layers)} of {self.n_layer}"
         return text
 
     @property

@@ -36,7 +36,7 @@ OBSERVED_TOKENS = 4096  # gradients are costly, and this many give steady statis
 
 def target_config(config: GPTConfig, n_kv_head: int) -> GPTConfig:
     if config.attention != "grouped":
-        raise UserError(f"only grouped attention has KV heads to merge; this is {config.attention}")
+        raise UserError(f"only grouped attention can be converted; this is {config.attention}")
     if config.n_kv_head % n_kv_head:
         fits = [n for n in range(1, config.n_kv_head + 1) if config.n_kv_head % n == 0]
         raise UserError(f"--n-kv-head must divide the model's {config.n_kv_head}: one of {fits}")

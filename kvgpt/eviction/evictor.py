@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvgpt.cache.describe import caching, measure, token_bytes
+from kvgpt.cache.describe import caching, measure, row_bytes, token_bytes
 from kvgpt.cache.precision import Precision
 from kvgpt.common.errors import UserError
 from kvgpt.eviction.archive import Archive, Entries, encode
@@ -103,6 +103,7 @@ class Evictor:
         )
         self.shifts = [0] * rows  # how many positions each row's gap spans
         self.shift = torch.zeros(rows, 1, dtype=torch.int64, device=like[0].device)
+        self.row_bytes = row_bytes(model, precision.bits)
         self.cuts = 0
 
         layers = list(self.inner.layers)
@@ -140,18 +141,24 @@ class Evictor:
             cache = held.before(new, start, start) if start else new
             logits = read(cache.view, piece, start)
             held.add(new, len(piece))
-            self.cut(row, held, text[: held.end], self.budget.for_prompt(len(text)))
+            self.cut(row, held, text[: held.end], self.budget.for_prompt(len(text)), self.budget.keep < 1)
         return logits
 
     def make_room(self, row: int, text: list[int]) -> None:
-        self.cut(row, self.holding(row, len(text)), text, self.budget.after_a_cut)
+        self.cut(row, self.holding(row, len(text)), text, self.budget.after_a_cut, False)
 
-    def cut(self, row: int, held: Holding, text: list[int], budget: int) -> None:
+    def cut(self, row: int, held: Holding, text: list[int], budget: int, by_share: bool) -> None:
         common = len(held.common)
         first = min(FIRST, common)
         latest = min(self.budget.latest(budget), common - first)
         heads = self.archive.bounds[:, 0, :, 0].numel()
         allowed = min(self.archive.capacity, (budget - first - latest) * heads)
+        if by_share:
+            # A share is of bytes, and an archived token also has a position and a score. But a
+            # short text keeps half of its tokens' worth, whatever the fixed bytes take.
+            spare = self.row_bytes(budget) - self.row_bytes(first + latest)
+            spare -= round((1 - self.budget.keep) * self.row_bytes(0))
+            allowed = max(allowed // 2, min(allowed, spare // self.archive.entry_bytes))
         scores = self.scores(held, text, first, latest, allowed)
 
         # One budget for all heads and layers.

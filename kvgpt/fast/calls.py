@@ -26,6 +26,17 @@ HARMLESS = {
     Tensor.half,
     Tensor.bfloat16,
 }
+IN_PLACE_OPERATORS = {
+    "__setitem__", "__iadd__", "__isub__", "__imul__", "__imod__", "__itruediv__", "__idiv__",
+    "__ifloordiv__", "__ipow__",
+    "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__",
+}  # fmt: skip
+
+
+def writes_in_place(func: Any, kwargs: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    by_name = name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return by_name or "out" in kwargs or bool(kwargs.get("inplace"))
 
 
 class AttentionCall(NamedTuple):

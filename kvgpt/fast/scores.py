@@ -5,6 +5,8 @@ extra ones. If that is all that happens on the way, a kernel takes both halves. 
 step the scores are computed as written.
 """
 
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from kvgpt import model
 from kvgpt.common.deferred import CAN_DEFER, Deferred, all_real
-from kvgpt.fast.calls import AttentionCall
+from kvgpt.fast.calls import AttentionCall, writes_in_place
 from kvgpt.fast.packed import tensors_in
 
 LOOKS_AT_THE_DTYPE = {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
@@ -31,6 +33,14 @@ class Recipe(NamedTuple):
 
 class UnmadeScores(Deferred):
     recipe: Recipe
+
+
+class _Unmade(threading.local):
+    def __init__(self) -> None:
+        self.scores: list[weakref.ref[UnmadeScores]] = []  # since the last `average`
+
+
+_unmade = _Unmade()
 
 
 def first_recipe(args: Any, kwargs: Any, tensor_of: Callable[[Any], Tensor]) -> Recipe:
@@ -75,6 +85,11 @@ def _recipe_of(x: Any) -> Recipe | None:
 
 def follow(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     """This call's result, if it needs no scores to be made. For scores, that is a stand-in."""
+    if _unmade.scores and writes_in_place(func, kwargs):
+        # This may change what they are to be made from, so they are made first.
+        waiting, _unmade.scores = _unmade.scores, []
+        all_real([x for reference in waiting if (x := reference()) is not None])
+        return None
     if func is model.score and CAN_DEFER and not torch.is_grad_enabled():
         recipe = first_recipe(args, kwargs, lambda x: x)
     elif func in LOOKS_AT_THE_DTYPE and _recipe_of(args[0]):
@@ -99,6 +114,7 @@ def follow(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
     scores = UnmadeScores.of(compute, (*q.shape[:3], columns), torch.float32, q.device)
     scores.recipe = recipe
+    _unmade.scores = [x for x in _unmade.scores if x() is not None] + [weakref.ref(scores)]
     return scores
 
 
@@ -123,7 +139,10 @@ def whole_call(func: Any, args: Any, kwargs: Any) -> WholeCall | None:
     scores, v, mask = average_call(args, kwargs)
     if (recipe := _recipe_of(scores)) is None or recipe.k.shape[:3] != v.shape[:3]:
         return None
-    return stacked(recipe, v, mask, v.shape[1]) if mask.ndim == 4 else None
+    if mask.ndim != 4:
+        return None
+    _unmade.scores = []
+    return stacked(recipe, v, mask, v.shape[1])
 
 
 def stacked(recipe: Recipe, v: Tensor, mask: Tensor, KV: int) -> WholeCall:

@@ -7,6 +7,7 @@ import copy
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -23,6 +24,7 @@ from kvgpt.common.console import quiet
 from kvgpt.common.errors import first_line
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.fast.coverage import Coverage
+from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.packed import tensors_in
 from kvgpt.fast.paths import PLAIN, choose_paths
 from kvgpt.fast.stepper import Stepper
@@ -308,10 +310,27 @@ def fixed_buffers(model: GPT, tokens: Tensor) -> None:
     require(all(x.any() for layer in cache.layers for x in layer.buffers), "a buffer is unwritten")
 
 
+@torch.no_grad()
+def sixteen_bits(model: GPT, tokens: Tensor) -> None:
+    """A State, `score` and RoPE's angles are fp32. Cast what comes of them with `.to(x.dtype)`."""
+    in_chunks(model, tokens, CHUNKS)  # an error here is not one of dtypes
+    narrow = copy.deepcopy(model).to(torch.bfloat16)
+    try:
+        with good_kernels(narrow) if tokens.is_cuda else nullcontext():
+            logits = in_chunks(narrow, tokens, CHUNKS)
+    except RuntimeError as error:
+        raise BrokenError(f"only in bfloat16: {first_line(error)}") from None
+    require(logits.dtype == torch.bfloat16, f"a bfloat16 model gives {logits.dtype} logits")
+
+
 def gradients(model: GPT, tokens: Tensor) -> None:
-    """A parameter is unused, or is cut off by detach, rounding or no_grad."""
+    """A parameter is unused, or is cut off by detach, rounding, no_grad or a change in place."""
     model = copy.deepcopy(model)
-    Loss(model, torch.float32, batch_loss)(tokens).backward()
+    loss = Loss(model, torch.float32, batch_loss)(tokens)
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        raise BrokenError(first_line(error)) from None
     for name, weight in model.named_parameters():
         grad = weight.grad
         require(grad is not None and grad.any(), f"no gradient reaches {name}")
@@ -387,5 +406,5 @@ def _decodes_alike(model: GPT, tokens: Tensor, path: str, bits: int, paged: bool
 CHECKS: list[Callable[[GPT, Tensor], Any]] = [
     slot_rule, states_carried, declared_bytes, nothing_on_self, causality, spelled_out,
     window_kept, repeated_step, cached_whole, cached_chunks, cached_ragged, cached_paged,
-    stale_slots, fixed_buffers, gradients, memorises, round_trip, fast_paths,
+    stale_slots, fixed_buffers, sixteen_bits, gradients, memorises, round_trip, fast_paths,
 ]  # fmt: skip

@@ -23,6 +23,15 @@ THINGS = """anchor barrel bridge candle castle cellar chapel cottage falcon gard
     ladder lantern meadow mirror orchard palace pillow river saddle temple tower tunnel valley
     wagon window""".split()  # noqa: SIM905
 MOST_FILLER = 2_000_000  # tokens
+# Each fact in a text is of another kind, and ends with a number that cannot be guessed.
+FACTS = (
+    "The secret code of the {} is",
+    "The key to the {} is in locker",
+    "The ticket for the {} has the number",
+    "The price of the {} in dollars is",
+    "The owner of the {} lives in room",
+    "The map of the {} is on page",
+)
 ANSWER_ROOM = 48  # tokens after a text, for a question and its reply
 
 
@@ -32,7 +41,7 @@ def planted(
     """Questions on one text of about `length` tokens, with a fact at each depth."""
     things = pick.sample(THINGS, len(DEPTHS))
     codes = [str(number) for number in pick.sample(range(1000, 10_000), len(DEPTHS))]
-    prompts = [f"The secret code of the {thing} is" for thing in things]
+    prompts = list(map(str.format, pick.sample(FACTS, len(DEPTHS)), things))
     facts = [f" {prompt} {code}." for prompt, code in zip(prompts, codes, strict=True)]
     room = length - sum(len(tokenizer.encode(fact)) for fact in facts)
     if room < 0:

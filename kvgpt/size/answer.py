@@ -55,11 +55,16 @@ def _run_layout(folder: Path) -> Layout:
     notes = []
     if len(layout.layers) < n_layer and not layout.states:
         notes.append("Some layers keep nothing. A step may read a cache that they share twice.")
+    limit = context if isinstance(context, int) else 0
+    windowed = all(0 < layer.window <= limit for layer in layout.layers) and not layout.states
+    if layout.states:
+        notes.append(f"Past its context of {limit:,} tokens, a chat starts again from its newer half.")
     return replace(
         layout,
+        endless=windowed and manifest.model.get("positions") == "rope",
         notes=notes,
         sources=["what its attention declares"],
-        context=context if isinstance(context, int) else None,
+        context=limit or None,
         parameters=manifest.parameters,
         weight_bytes=2 * manifest.parameters,
         weights_estimated=False,
@@ -85,7 +90,7 @@ def number_bytes(options: SizeOptions) -> tuple[float, int]:
 def answer(layout: Layout, options: SizeOptions) -> dict[str, Any]:
     stored, tp, notes = number_bytes(options), options.tp, list(layout.notes)
     tokens = options.tokens or layout.context or 4096
-    if layout.context and tokens > layout.context:
+    if layout.context and tokens > layout.context and not layout.endless:
         notes.append(f"{tokens:,} tokens is more than this model's context of {layout.context:,}.")
     one_gpu = replace(layout, layers=[layer.on_one_of(tp) for layer in layout.layers])
     per_token, per_gpu = layout.token_bytes(*stored), one_gpu.token_bytes(*stored)

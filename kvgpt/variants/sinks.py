@@ -33,6 +33,8 @@ class SinkAttention(GroupedAttention):
         return torch.where(slot < self.sinks, slot, in_ring)
 
     def visible(self, pos: Tensor, key_pos: Tensor) -> Tensor:
+        if not self.window:  # it is one of the full layers
+            return super().visible(pos, key_pos)
         query = pos[:, None, :, None]
         key = key_pos[:, None, None, :]
         kept = (key < self.sinks) | (key > query - self.recent)

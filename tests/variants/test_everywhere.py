@@ -192,7 +192,14 @@ def test_a_later_turn_equals_a_fresh_start(shape, second):
     assert report.prefill_tokens == 10 or "more" not in second
 
 
+def changed_later(self, scores):
+    sharp = scores * 4
+    scores /= 4
+    return sharp
+
+
 RESCORINGS = {
+    "its source changes": (changed_later, False),
     "a cap": (lambda self, s: 2 * torch.tanh(s / 2), True),
     "respelled": (lambda self, s: s.mul(0.4).tanh().div(0.3) * 0.5, True),
     "a scale": (lambda self, s: s * 3, True),

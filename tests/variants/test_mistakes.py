@@ -38,9 +38,9 @@ class RunningSum(m.Attention):
     def keep(self, sums, pos, cache):
         self.total.write(cache, pos, sums[:, -1])
 
-    def forward(self, x, pos, rope, cache):
+    def forward(self, x, pos, rope, cache, dtype=None):
         self.keep(sums := self.sums(x, pos, cache), pos, cache)
-        return self.out(sums / (pos[..., None] + 1))
+        return self.out((sums / (pos[..., None] + 1)).to(dtype or x.dtype))
 
 
 class NeverWrites(RunningSum):
@@ -70,6 +70,11 @@ class CountsItsSteps(RunningSum):
     def sums(self, x, pos, cache):
         self.steps += cache is not None and x.shape[1] == 1
         return super().sums(x + self.steps, pos, cache)
+
+
+class StaysInFloat32(RunningSum):
+    def forward(self, x, pos, rope, cache):
+        return super().forward(x, pos, rope, cache, torch.float32)
 
 
 class ForgetsTheConvolution(DeltaAttention):
@@ -133,6 +138,7 @@ MISTAKES = [
     (KeepsItOnSelf, "nothing_on_self", "belongs in a stream or a State"),
     (CountsItsSteps, "repeated_step", "Count by `pos`"),
     (ForgetsTheConvolution, "cached_chunks", "layer 0. A state is carried wrongly"),
+    (StaysInFloat32, "sixteen_bits", "Cast"),
     (StillDeclares, "declared_bytes", "stores nothing has"),
     (LendsOnlyTheNew, "cached_chunks", "layer 1. It borrows"),
     (ScalesByAllTheKeys, "causality", "depends on other keys"),

@@ -62,6 +62,11 @@ def test_sinks_follow_streaming_llm_far_past_the_context(sinks, window, sizes):
     close(model(tokens), expected)
 
 
+def test_a_full_layer_among_sinks_sees_everything():
+    model, tokens = tiny(attention="sinks", window=3, full_layers=(0, 1)), random_tokens(1, 20)
+    close(through_the_cache(model, tokens, 7), tiny()(tokens))
+
+
 def test_sinks_with_no_window_fill_the_context():
     model, tokens = tiny(attention="sinks", context=16), random_tokens(1, 30)
     close(through_the_cache(model, tokens, 1), streaming_llm(model, tokens, 4, 12))

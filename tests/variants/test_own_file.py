@@ -123,3 +123,11 @@ def test_a_variant_s_settings_are_saved_with_it():
     checkpoint.save(Path("run"), model, Tokenizer())
     assert json.loads(Path("run/checkpoint.json").read_text())["model"]["variant"] == {"sinks": 7}
     assert load("run")[0].blocks[0].attn.window == 10
+
+
+@pytest.mark.parametrize("name", ["infini", "strided"])
+def test_an_idea_that_the_seam_was_not_made_for_is_one_class(kvgpt, name, monkeypatch):
+    monkeypatch.setitem(VARIANTS, name, None)  # so that it is forgotten afterwards
+    file = Path(__file__).with_name("from_papers") / f"{name}.py"
+    assert file.read_text().count("\nclass ") == 1
+    assert kvgpt.json("check", "--variant-file", file, "--attention", name, "--window", 0)["ok"]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from kvgpt.cache.parts import Part, attend_to_parts, call_in_parts, side_by_side
 from kvgpt.common.deferred import real
 from kvgpt.fast import scores
-from kvgpt.fast.calls import attention_call, put_off
+from kvgpt.fast.calls import attention_call, put_off, writes_in_place
 from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.gpu import causal, fused
 from kvgpt.fast.packed import (
@@ -32,12 +32,8 @@ Kernel = Literal["masked", "causal", "split", "triton"]
 
 # What positions, masks and block tables are made with. On whole numbers, these are shared.
 INDEX_ARITHMETIC = {
-    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "invert", "lt", "le", "gt",
+    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "invert", "clamp", "lt", "le", "gt",
     "ge", "eq", "ne", "and", "or", "where",
-}  # fmt: skip
-IN_PLACE_OPERATORS = {
-    "__setitem__", "__iadd__", "__isub__", "__imul__", "__imod__", "__ifloordiv__", "__ipow__",
-    "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__",
 }  # fmt: skip
 
 
@@ -84,10 +80,8 @@ class Steer(TorchFunctionMode):
 
     def share(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        if "out" in kwargs:
-            self.shared.written(list(filter(_is_index, tensors_in(kwargs["out"]))))
-        elif name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            self.shared.written(list(filter(_is_index, tensors_in(args[:1]))))
+        if writes_in_place(func, kwargs):
+            self.shared.written(list(filter(_is_index, tensors_in(kwargs.get("out", args[:1])))))
         elif name.strip("_") in INDEX_ARITHMETIC and _gives_index(args, kwargs):
             return self.shared.once(func, args, kwargs)
         return func(*args, **kwargs)
@@ -138,7 +132,7 @@ def _causal(q: Tensor, k: Packed, v: Packed, _: None, scale: float | None, T: in
 
 def _gives_index(args: Any, kwargs: Any) -> bool:
     whole = all(_is_index(x) if isinstance(x, Tensor) else isinstance(x, int) for x in args)
-    return whole and kwargs.keys() <= {"device"}
+    return whole and kwargs.keys() <= {"device", "min", "max"}
 
 
 @contextmanager
