@@ -7,7 +7,6 @@ PYTHON is an interpreter that has kvpress. Facts are planted in TEXT.
 
 import argparse
 import json
-
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,13 +17,11 @@ from benchmarks.common import SMOLLM2, against, timed_process
 from kvgpt.cache.describe import measure
 from kvgpt.common.console import facts, quiet
 from kvgpt.data.corpus import Split, prepare
-from kvgpt.decoding.session import Session
-from kvgpt.decoding.texts import Texts
 from kvgpt.evaluate import evaluate
-from kvgpt.generate import decode_step, generation_loop
+from kvgpt.lab.bench import Decoder
 from kvgpt.load import load
 from kvgpt.model import GPT
-from kvgpt.options import Data, Generating
+from kvgpt.options import Data
 from kvgpt.questions import retrieval
 from kvgpt.questions.planting import ANSWER_ROOM
 from kvgpt.tokens.tokenizer import Tokenizer
@@ -37,12 +34,16 @@ def perplexity(model: GPT, tokenizer: Tokenizer, text: Split) -> Rows:
     rows, longest = [], min(TOKENS, model.config.context)
     for context in sorted({min(1024, longest), longest}):
         whole, rounded = (
-            evaluate(model, tokenizer, text, context, 12_288, compile=True, int4_cache=on).perplexity
+            evaluate(
+                model, tokenizer, text, context, 12_288, compile=True, int4_cache=on
+            ).perplexity
             for on in (False, True)
         )
         rise = against(100 * (rounded / whole - 1), 1, "%", lower=True)
         rows.append((f"4 bits, perplexity at {context:,}", f"{whole:.3f} to {rounded:.3f}: {rise}"))
-    share = measure(model, 1, TOKENS, 4, torch.bfloat16) / measure(model, 1, TOKENS, 0, torch.bfloat16)
+    share = measure(model, 1, TOKENS, 4, torch.bfloat16) / measure(
+        model, 1, TOKENS, 0, torch.bfloat16
+    )
     return [*rows, (f"4 bits, bytes at {TOKENS:,}", against(100 * share, 32, "%", lower=True))]
 
 
@@ -64,24 +65,6 @@ def answers(model: GPT, tokenizer: Tokenizer, text: Split) -> Rows:
     return rows
 
 
-class Decoder:
-    """Reads its prompt once, and decodes from there as often as asked."""
-
-    def __init__(self, model: GPT, tokenizer: Tokenizer, prompt: list[int], rows: int, **cache: Any):
-        options = Generating(max_new_tokens=NEW, temperature=0, ignore_eos=True, compile=True, **cache)
-        self.session = Session(model, tokenizer, options, rows, len(prompt) + NEW, decode_step, 1)
-        self.prompts, self.session.cached = [prompt] * rows, [[] for _ in range(rows)]
-        self.session.refill(0, prompt[:-1])
-        self.restore = self.session.saved(0)
-
-    def rate(self) -> float:
-        for row in range(len(self.prompts)):
-            self.restore(row)
-        texts = Texts(self.session, self.prompts, prepared=True)
-        return generation_loop(self.session, texts).decode_tokens_per_second
-
-
-@torch.inference_mode()
 def speed(model: GPT, tokenizer: Tokenizer, text: Split, name: str, peer: str | None) -> Rows:
     prompt = text.windows([0], min(TOKENS, model.config.context - NEW))[0].tolist()
     ways: dict[str, dict[str, Any]] = {"whole": {}, "4 bits": {"int4_cache": True}}
@@ -89,7 +72,10 @@ def speed(model: GPT, tokenizer: Tokenizer, text: Split, name: str, peer: str | 
     for count in (1, 8):
         if count > 1:
             ways |= {"keep 0.25": {"keep": 0.25}, "both": {"keep": 0.25, "int4_cache": True}}
-        decoders = {x: Decoder(model, tokenizer, prompt, count, **cache) for x, cache in ways.items()}
+        decoders = {
+            x: Decoder(model, tokenizer, prompt, count, NEW, compile=True, **cache)
+            for x, cache in ways.items()
+        }
         turns = [{x: decoder.rate() for x, decoder in decoders.items()} for _ in range(ROUNDS)]
         rates = {x: median(turn[x] for turn in turns) for x in ways}
         for way, rate in rates.items():

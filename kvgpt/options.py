@@ -475,7 +475,7 @@ class ShrinkOptions(Data, Source):
     )
     """What the window and each policy keep."""
     ways: list[str] = field(default_factory=list)
-    """Some of int8, int4, window, sinks, convert and the policies' names. Default: all."""
+    """Some of int8, int4, window, sinks, reread+int4, convert and the policies' names. Default: all."""
     seed: Natural = 0
     plot: Plot = "runs/shrink.png"
 
@@ -523,7 +523,7 @@ class ConvertOptions(Data, Loading):
     model: Model = None
     """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
     data: list[str] = field(default_factory=list)
-    """Calibration text, in any form that train takes. Default: text that the model samples."""
+    """Calibration text, in any form that train takes. Default: a mix of kinds of text."""
     n_kv_head: Count
     method: Literal["fitted", "mean", "first", "random"] = "fitted"
     out: Maybe[str] = None

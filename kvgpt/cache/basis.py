@@ -8,40 +8,36 @@ then spreads every number over all the others. With no rounding, none of this ch
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def _times(x: Tensor, matrices: Tensor) -> Tensor:
-    """(B, heads, T, D) times each head's matrix, in fp32."""
-    B, heads, T, D = x.shape
-    product = torch.bmm(x.transpose(0, 1).reshape(heads, B * T, D).float(), matrices)
-    return product.view(heads, B, T, D).transpose(0, 1)
+class Rotation(NamedTuple):
+    matrix: Tensor  # (D, D)
+    inverse: Tensor
+
+    @classmethod
+    def random(cls, width: int, device: torch.device) -> "Rotation":
+        """Any rotation that mixes all the numbers will do, and one serves every head."""
+        noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0), device="cpu")
+        matrix = torch.linalg.qr(noise).Q.to(device)
+        return cls(matrix.contiguous(), matrix.T.contiguous())
 
 
 class Basis(NamedTuple):
-    mean: Tensor  # (heads, 1, D)
-    into: Tensor  # (heads, D, D)
-    back: Tensor  # its inverse
-    for_queries: Tensor  # that, transposed
+    """Its methods take (B, heads, T, D), and give fp32."""
 
-    @classmethod
-    def of(cls, mean: Tensor, weights: Tensor) -> "Basis":
-        """`weights`, (heads, D), multiply the numbers before they are rotated."""
-        width = mean.shape[-1]
-        noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0), device="cpu")
-        rotation = torch.linalg.qr(noise).Q.to(mean.device)
-        into = weights[:, :, None] * rotation
-        for_queries = rotation / weights[:, :, None]
-        matrices = (x.contiguous() for x in (into, for_queries.mT, for_queries))
-        return cls(mean[:, None], *matrices)
+    mean: Tensor  # (heads, 1, D)
+    weights: Tensor  # (heads, 1, D)
+    rotation: Rotation
 
     def enter(self, x: Tensor) -> Tensor:
-        return _times(x - self.mean, self.into)
+        return F.linear((x - self.mean) * self.weights, self.rotation.matrix)
 
     def leave(self, x: Tensor) -> Tensor:
-        """It serves for an average of values too, as its weights add up to 1."""
-        return _times(x, self.back) + self.mean
+        """It serves for an average of values too, as an average's weights add up to 1."""
+        return F.linear(x.float(), self.rotation.inverse) / self.weights + self.mean
 
     def query(self, q: Tensor) -> Tensor:
-        """The mean is left out. It adds the same to each of a query's scores, and so to no weight."""
-        return _times(q, self.for_queries)
+        """The mean is left out: it adds the same to each of a query's scores, so moves no weight."""
+        return F.linear(q / self.weights, self.rotation.matrix)

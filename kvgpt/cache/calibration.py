@@ -1,5 +1,6 @@
 """Measure a model's keys, values and queries on a little text, to choose each stream's Basis."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kvgpt.cache.basis import Basis
+from kvgpt.cache.basis import Basis, Rotation
 from kvgpt.model import GPT, Attention, KVCache, LayerCache, keepers, score
 
 ROWS, LENGTH = 8, 48
@@ -49,7 +50,7 @@ def _spread(x: Tensor, in_pairs: bool) -> Tensor:
     return (square + 0.01 * square.mean(-1, keepdim=True) + 1e-12).sqrt()
 
 
-def _basis(stream: Tensor, queries: Tensor | None, rope: bool) -> Basis:
+def _basis(stream: Tensor, queries: Tensor | None, rope: bool, rotation: Rotation) -> Basis:
     x = stream[:, :, min(SKIPPED, stream.shape[2] - 1) :].float()
     mean = x.mean(dim=(0, 2))
     is_key = queries is not None
@@ -58,7 +59,8 @@ def _basis(stream: Tensor, queries: Tensor | None, rope: bool) -> Basis:
     # A score's error is the rounding's, which follows the key's size, times the query's size.
     # That product is least when each number is as large in the key as it is in the query.
     weights = (read / size).sqrt()
-    return Basis.of(mean, weights / weights.mean(-1, keepdim=True))
+    weights = weights / weights.mean(-1, keepdim=True)
+    return Basis(mean[:, None], weights[:, None], rotation)
 
 
 @torch.no_grad()
@@ -76,9 +78,12 @@ def calibrate(model: GPT, text: list[int]) -> list[list[Basis]]:
     with _QueryWatcher([layer for layer in layers if isinstance(layer, _Recorder)]):
         model.features(tokens.to(device), pos.to(device), KVCache(layers))
 
-    rope = config.positions == "rope"
+    rope, rotation = config.positions == "rope", functools.cache(Rotation.random)
     return [
-        [_basis(x, layer.queries.get(number), rope) for number, x in enumerate(layer.buffers)]
+        [
+            _basis(x, layer.queries.get(number), rope, rotation(x.shape[3], device))
+            for number, x in enumerate(layer.buffers)
+        ]
         if isinstance(layer, _Recorder)
         else []
         for layer in layers

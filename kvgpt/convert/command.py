@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,23 +13,20 @@ from kvgpt.common.device import choose_device
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import require_new
 from kvgpt.common.tidy import leaving_no_trace
+from kvgpt.convert.calibration import HELD_OUT_TOKENS, calibration_text, unseen_text
 from kvgpt.convert.fit import fitted, observe
 from kvgpt.convert.heads import Heads, pooled, rebuilt
 from kvgpt.convert.refit import refit
-from kvgpt.data.corpus import Split, prepare
 from kvgpt.data.sources import require_effect
 from kvgpt.evaluate import evaluate
-from kvgpt.generate import generate
 from kvgpt.load import load, load_config
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import ConvertOptions
 from kvgpt.storage import checkpoint
 from kvgpt.storage.hub import locate, new_run_path
-from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.training.setup import training_record
 
 CONTEXT = 512  # of a calibration sequence, at most
-HELD_OUT_TOKENS = 2048
 OBSERVED_TOKENS = 4096  # gradients are costly, and this many give steady statistics
 
 
@@ -62,29 +58,6 @@ def merge_heads(model: GPT, n_kv_head: int, method: str, text: Tensor, seed: int
     return converted
 
 
-def calibration_text(
-    model: GPT, tokenizer: Tokenizer, options: ConvertOptions, rows: int, context: int
-) -> tuple[Tensor, Split]:
-    """Sequences to fit on, and other text to measure with."""
-    if options.data:
-        train, val = prepare(options, tokenizer).split()
-        if min(len(train), len(val)) <= context:
-            raise UserError(
-                f"too little text: calibration needs {10 * context + 10:,} tokens or more"
-            )
-        starts = np.linspace(0, len(train) - context - 1, rows, dtype=int)
-        order = np.random.default_rng(options.seed).permutation(rows)
-        return torch.from_numpy(train.windows(starts[order], context + 1, tokenizer.prefix)), val
-    note("there is no --data, so the model writes its own calibration text")
-    report = generate(
-        model, tokenizer, "", num_samples=rows + -(-HELD_OUT_TOKENS // context), temperature=1.0,
-        max_new_tokens=context, ignore_eos=True, seed=options.seed,
-    )  # fmt: skip
-    text = torch.tensor([row.tokens[: context + 1] for row in report.completions])
-    rest = text[rows:].flatten().numpy()
-    return text[:rows], Split.of(rest, [0], [len(rest)])
-
-
 @leaving_no_trace()
 def convert(options: ConvertOptions) -> dict[str, Any]:
     out = Path(options.out) if options.out else new_run_path(suffix=f"-kv{options.n_kv_head}")
@@ -98,12 +71,16 @@ def convert(options: ConvertOptions) -> dict[str, Any]:
     )
     context = min(CONTEXT, model.config.context)
     rows = -(-options.calibration_tokens // context) if options.method == "fitted" else 0
-    text, held_out = calibration_text(model, tokenizer, options, rows, context)
+    text, held_out, kinds = calibration_text(model, tokenizer, options, rows, context)
+    other_kind, other_text = unseen_text(tokenizer)
     note(f"converting by the {options.method} method")
     converted = merge_heads(model, options.n_kv_head, options.method, text, options.seed)
     result: dict[str, Any] = {"out": str(out), "method": options.method}
+    result |= {"calibration_kinds": kinds, "other_kind": other_kind}
     for when, which in (("before", model), ("after", converted)):
-        result[f"loss_{when}"] = evaluate(which, tokenizer, held_out, context, HELD_OUT_TOKENS).loss
+        for key, split in (("loss", held_out), ("other_loss", other_text)):
+            score = evaluate(which, tokenizer, split, context, HELD_OUT_TOKENS)
+            result[f"{key}_{when}"] = score.loss
         result[f"attention_{when}"] = attention_kind(which)
         result[f"cache_bytes_per_token_{when}"] = token_bytes(which, dtype=torch.bfloat16)
     # Uptraining takes its budget and its learning rates from the source's record.
@@ -122,4 +99,7 @@ def show(r: dict[str, Any]) -> str:
                f"token in 16 bits, {r[f'attention_{when}']}")
         for when in ("before", "after")
     ]  # fmt: skip
+    other = f"loss {r['other_loss_before']:.3f} before and {r['other_loss_after']:.3f} after"
+    rows.append(("on", f"held-out text of these kinds: {', '.join(r['calibration_kinds'])}"))
+    rows.append(("another kind", f"{other}, on {r['other_kind']}, which it was not fitted on"))
     return facts([*rows, ("saved", r["out"])])

@@ -141,7 +141,9 @@ class Evictor:
             cache = held.before(new, start, start) if start else new
             logits = read(cache.view, piece, start)
             held.add(new, len(piece))
-            self.cut(row, held, text[: held.end], self.budget.for_prompt(len(text)), self.budget.keep < 1)
+            self.cut(
+                row, held, text[: held.end], self.budget.for_prompt(len(text)), self.budget.keep < 1
+            )
         return logits
 
     def make_room(self, row: int, text: list[int]) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from kvgpt.cache import nibbles
 from kvgpt.cache.parts import Coded, InParts, Part, attend_to_parts, call_in_parts
 from kvgpt.common.allocation import in_one_block
 from kvgpt.common.deferred import Deferred, all_real
@@ -46,7 +47,7 @@ POINTWISE = {
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
 THREADED_FROM = 200_000  # multiplications
 SHORTEST_SPLIT = 64  # keys
-SHARED_FROM = 16_000  # numbers, for the operations that go row by row
+SHARED_FROM = 8000  # numbers, for the operations that go row by row
 
 
 class _Watcher(TorchFunctionMode):
@@ -67,6 +68,9 @@ class _Watcher(TorchFunctionMode):
             with _disable_current_modes():
                 y = self.recorder.attention_to(*args)
             return func(*args) if y is None else y
+        if func is nibbles.pack and args[0].is_contiguous() and args[0].shape[-1] % 16 == 0:
+            with _disable_current_modes():
+                return self.recorder.pack(*args)
         # A dense copy of a paged or 8-bit cache is put off. If only attention reads it, it is
         # never made.
         if (stand_in := put_off(func, args, kwargs, only_large=False)) is not None:
@@ -279,7 +283,11 @@ class Recorder(TorchDispatchMode):
         if not simple(x, weight, bias) or weight.ndim != 2 or not weight.is_contiguous():
             return None
         (N, K), M, start = weight.shape, math.prod(x.shape[:-1]), len(self.steps)
-        if K % 8 or x.shape[-1] != K or (M > MAX_ROWS and x.dtype == torch.float32):
+        if (
+            K % 8
+            or x.shape[-1] != K
+            or (M > MAX_ROWS and x.dtype == torch.float32 and N * K > 2**14)
+        ):
             return None
         if N < 8:  # the kernel takes eight rows of weights at once
             eight = weight.new_zeros(8, K)
@@ -291,7 +299,8 @@ class Recorder(TorchDispatchMode):
             self.run_from(len(self.steps) - 1)
             return out
         shape, dtype = (*x.shape[:-1], N), x.dtype
-        y, twin = floats(shape), self.narrow.get(weight.data_ptr())
+        y = torch.empty(shape, dtype=dtype if bias is None else torch.float32, device="cpu")
+        twin = self.narrow.get(weight.data_ptr())
         weight = twin if twin is not None and twin.shape == weight.shape else weight
         if simd.MULTIPLIES_PAIRS and dtype == weight.dtype == torch.bfloat16 and K % 32 == 0:
             x = x if x.is_contiguous() else self.rowwise(ops.COPY, x.new_empty(x.shape), x)
@@ -302,10 +311,14 @@ class Recorder(TorchDispatchMode):
         self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
         if bias is not None:
             y = self.rowwise(ops.ADD, torch.empty(shape, dtype=dtype), y, bias)
-        elif dtype != torch.float32:
-            y = self.rowwise(ops.COPY, torch.empty(shape, dtype=dtype), y)
         self.run_from(start)
         return y
+
+    def pack(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        data, scales = nibbles.pack(x, dtype)
+        operands = [each.view(-1, each.shape[-1]) for each in (data, scales, x)]
+        self.emit(ops.PACK, operands[2].shape, *operands)
+        return data, scales
 
     def table(self, table: Tensor, data: Tensor) -> Tensor:
         return self.in_bounds(table, len(data))[..., None]
@@ -327,12 +340,13 @@ class Recorder(TorchDispatchMode):
         (B, KV, G, D), DV = q.shape, streams[0][1].width
         masks = [part.mask for part in parts if part.mask is not None]
         readable = all(x.is_cpu and (x.dtype == torch.bool or simple(x)) for x in masks)
-        contiguous = all(x.data.stride(-1) == 1 for pair in streams for x in pair)
-        if not (simple(q) and readable and contiguous) or D % 8 or DV % 8:
+        data = [x.data for pair in streams for x in pair]
+        in_eights = all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in data)
+        if not (simple(q) and readable and in_eights):
             return None
         q = self.made_real(q)
         masks = [self.made_real(part.mask) for part in parts]
-        count_kernel_call(*(x.data for pair in streams for x in pair))
+        count_kernel_call(*data)
 
         start, threads, fours = len(self.steps), thread_count(), -(-G // 4)
         scale = D**-0.5 if scale is None else scale
@@ -342,10 +356,12 @@ class Recorder(TorchDispatchMode):
             for part, (keys, _) in zip(parts, streams, strict=True)
         ]
         # With few heads, or uneven ones, the threads share each. With 0, one thread does it all.
+        few = 8 * threads > B * KV or (B % threads != 0 and KV % threads != 0)
+        uneven = [few or (part.spans is not None and B % threads != 0) for part in parts]
         splits = [
-            (threads if part.spans or (8 * threads > B * KV and S > SHORTEST_SPLIT) else 1)
+            (threads if shared and S > SHORTEST_SPLIT else 1)
             * (B * KV * G * S * D >= THREADED_FROM)
-            for part, S in zip(parts, lengths, strict=True)
+            for shared, S in zip(uneven, lengths, strict=True)
         ]
         counts = [max(1, count) for count in splits]
         results = floats(B, KV, sum(counts), 4 * fours * (16 + DV))
@@ -368,7 +384,13 @@ class Recorder(TorchDispatchMode):
 
         if sink is not None:
             sink = self.rowwise(ops.COPY, floats(sink.shape), sink).flatten(0, 1)
-        self.emit(ops.MERGE, (B * KV, G, sum(counts), DV), results, sink)
+        self.emit(
+            ops.MERGE,
+            (B * KV, G, sum(counts), DV),
+            results,
+            sink,
+            splits=results.numel() >= SHARED_FROM,
+        )
         merged = results[:, :, 0].unflatten(-1, (-1, 16 + DV))[:, :, :G, 16:]
         out = self.rowwise(ops.COPY, torch.empty(merged.shape, dtype=q.dtype), merged)
         self.run_from(start)

@@ -25,7 +25,9 @@ from kvgpt.common.device import (
 from kvgpt.common.errors import UserError
 from kvgpt.common.plots import figure, log_axis
 from kvgpt.common.units import format_bytes
-from kvgpt.generate import generate
+from kvgpt.decoding.session import Session
+from kvgpt.decoding.texts import Texts
+from kvgpt.generate import decode_step, generate, generation_loop
 from kvgpt.load import load_config
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import BenchOptions, Generating, Rounding, build
@@ -90,6 +92,27 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
         "bytes_per_step": weights + measure(model, rows, context + new_tokens // 2, bits),
         "path": report.path,
     }
+
+
+class Decoder:
+    """Reads a prompt once, copies it to every row, and times decoding from there when asked."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, model: GPT, tokenizer: Tokenizer, prompt: list[int], rows: int, new: int, **cache: Any
+    ) -> None:
+        options = Generating(max_new_tokens=new, temperature=0, ignore_eos=True, **cache)
+        self.session = Session(model, tokenizer, options, rows, len(prompt) + new, decode_step, 1)
+        self.prompts, self.session.cached = [prompt] * rows, [[] for _ in range(rows)]
+        self.session.refill(0, prompt[:-1])
+        self.restore = self.session.saved(0)
+
+    @torch.inference_mode()
+    def rate(self) -> float:
+        for row in range(len(self.prompts)):
+            self.restore(row)
+        texts = Texts(self.session, self.prompts, prepared=True)
+        return generation_loop(self.session, texts).decode_tokens_per_second
 
 
 def bench(options: BenchOptions) -> dict[str, Any]:

@@ -58,7 +58,9 @@ def _run_layout(folder: Path) -> Layout:
     limit = context if isinstance(context, int) else 0
     windowed = all(0 < layer.window <= limit for layer in layout.layers) and not layout.states
     if layout.states:
-        notes.append(f"Past its context of {limit:,} tokens, a chat starts again from its newer half.")
+        notes.append(
+            f"Past its context of {limit:,} tokens, a chat starts again from its newer half."
+        )
     return replace(
         layout,
         endless=windowed and manifest.model.get("positions") == "rope",

@@ -13,18 +13,21 @@ from kvgpt.fast.cpu.simd import (
     F32,
     I4,
     I8,
-    LEVEL,
     WIDE,
     Vec,
     fold,
+    fold_larger,
+    for_four_queries,
+    high_levels,
     lane,
     larger,
     load,
-    load_levels,
     load_one,
     load_two,
     load_upto,
     load_wide,
+    low_levels,
+    opaque,
     prefetch,
     splat,
     splat_wide,
@@ -48,25 +51,15 @@ Job = tuple[int, int, int, int, int, int, int]  # the last arguments of `score` 
 
 
 @inline
-def bytes_of(count: int, kind: int) -> int:
-    return count >> 1 if kind == I4 else count * size_of(kind)
+def items(numbers: int, kind: int) -> int:
+    """A vector's width as it is stored, W."""
+    return numbers >> 1 if kind == I4 else numbers
 
 
 @inline
-def numbers(at: int, kind: int, i: int, count: int) -> Vec:
-    """A wide vector from the i-th number of a key or value, of which only `count` are there."""
-    if kind == I4:
-        return load_levels(at + (i >> 1), count)
-    return load_upto(at + i * size_of(kind), kind, count)
-
-
-@inline
-def add_scores(
-    sofar: Eight, keys: tuple[int, int], kind: int, q: Four, i: int, count: int, fourth: bool
-) -> Eight:
-    """Two keys times four queries, over `count` numbers from the i-th."""
+def add_scores(sofar: Eight, u: Vec, v: Vec, q: Four, i: int, count: int, fourth: bool) -> Eight:
+    """Two keys' numbers, u and v, times `count` numbers of four queries from the i-th."""
     a, b, c, d, e, f, g, h = sofar
-    u, v = numbers(keys[0], kind, i, count), numbers(keys[1], kind, i, count)
     w, x = load_upto(q[0] + 4 * i, F32, count), load_upto(q[1] + 4 * i, F32, count)
     y, z = load_upto(q[2] + 4 * i, F32, count), load_upto(q[3] + 4 * i, F32, count)
     if fourth:
@@ -75,15 +68,39 @@ def add_scores(
 
 
 @inline
+def add_stored(
+    sofar: Eight,
+    keys: tuple[int, int],
+    kind: int,
+    q: Four,
+    i: int,
+    count: int,
+    n: int,
+    fourth: bool,
+) -> Eight:
+    """For `count` of the n items of two keys. A 4-bit item has a number of each half of its key."""
+    first, second = keys[0] + i * size_of(kind), keys[1] + i * size_of(kind)
+    if kind != I4:
+        u, v = load_upto(first, kind, count), load_upto(second, kind, count)
+        return add_scores(sofar, u, v, q, i, count, fourth)
+    u, v = low_levels(first, count), low_levels(second, count)
+    sofar = add_scores(sofar, u, v, q, i, count, fourth)
+    u, v = high_levels(first, count), high_levels(second, count)
+    return add_scores(sofar, u, v, q, n + i, count, fourth)
+
+
+@inline
 def dot_2_by_4(keys: tuple[int, int], kind: int, q: Four, n: int, ahead: int, fourth: bool) -> Vec:
-    zero = splat_wide(0.0)
+    zero, size = splat_wide(0.0), size_of(kind)
     sofar = zero, zero, zero, zero, zero, zero, zero, zero
-    for i in range(0, n & -WIDE, WIDE):
-        for line in range(0, bytes_of(2 * WIDE, kind) if kind != I4 or not i & 63 else 0, 64):
-            prefetch(ahead + bytes_of(2 * i, kind) + line)
-        sofar = add_scores(sofar, keys, kind, q, i, WIDE, fourth)
+    i = 0
+    while i + WIDE <= n:
+        for line in range(0, 2 * WIDE * size, 64):
+            prefetch(ahead + 2 * i * size + line)
+        sofar = add_stored(sofar, keys, kind, q, i, WIDE, n, fourth)
+        i = opaque(i + WIDE)  # unrolled by LLVM 22, the 4-bit loop runs on past a single turn
     if WIDE > 8 and n % WIDE:
-        sofar = add_scores(sofar, keys, kind, q, n - 8, 8, fourth)
+        sofar = add_stored(sofar, keys, kind, q, n - 8, 8, n, fourth)
     return wide_sums(sofar)
 
 
@@ -104,19 +121,21 @@ def locate(
     (origin, S), data = span(instruction, b, h), operand(instruction, first)
     scales, table = operand(instruction, first + 1), operand(instruction, first + 2)
     base, factors = row(data, b, h, origin), row(scales, b, h, origin)
-    slots, unit = row(table, b, h, 0), splat(1 / LEVEL if data.kind == I4 else 1.0)
-    for i in range(count):
+    slots = row(table, b, h, 0)
+    in_order = 0 if slots else max(0, min(count, S - start))
+    for i in range(in_order):  # the compiler makes vectors of this one
+        store_word(to + 8 * i, base + (start + i) * data.s2)
+    for i in range(in_order, count):
         slot = min(start + i, S - 1)
         store_word(to + 8 * i, base + (word(slots + slot * table.s2) if slots else slot) * data.s2)
     for i in range(0, count if factors else 0, 8):
         if not slots and start + i + 8 <= S and scales.s2 == size_of(scales.kind):
-            eight = load(factors + (start + i) * scales.s2, scales.kind)
-            store(to_scales + 4 * i, F32, eight * unit)
+            store(to_scales + 4 * i, F32, load(factors + (start + i) * scales.s2, scales.kind))
             continue
         for j in range(i, i + 8):
             slot = min(start + j, S - 1)
             at = factors + (word(slots + slot * table.s2) if slots else slot) * scales.s2
-            store_one(to_scales + 4 * j, F32, load_one(at, scales.kind) * unit)
+            store_one(to_scales + 4 * j, F32, load_one(at, scales.kind))
 
 
 @inline
@@ -130,48 +149,56 @@ def upcoming(listed: int, i: int) -> int:
 
 @inline
 def score(
-    kind: int, fourth: bool, listed: int, scales: int, n: int, q: int, G: int, D: int, scores: int
+    kind: int, fourth: bool, listed: int, scales: int, n: int, q: int, G: int, W: int, scores: int
 ) -> None:
+    D = 2 * W if kind == I4 else W
     for i in range(0, n, 2):
         keys, ahead = (word(listed + 8 * i), word(listed + 8 * i + 8)), upcoming(listed, i)
         for g in range(0, G if fourth else 1, 4):
-            y = dot_2_by_4(keys, kind, four_rows(q + 4 * g * D, D, G - g), D, ahead, fourth)
+            y = dot_2_by_4(keys, kind, four_rows(q + 4 * g * D, D, G - g), W, ahead, fourth)
             if kind >= I8:
                 y = y * load_two(scales + 4 * i, F32)
             store(scores + 4 * g * n + 16 * i, F32, y)
 
 
 @inline
-def two(at: int, kind: int, i: int, j: int, n: int) -> tuple[Vec, Vec]:
-    """The wide vectors at places i and j in a row of n numbers."""
-    return numbers(at, kind, i, n - i), numbers(at, kind, j, n - j)
+def two(at: int, kind: int, i: int, j: int, left: int, right: int) -> tuple[Vec, Vec]:
+    """The wide vectors at places i and j in a row, which have `left` and `right` numbers."""
+    if kind == I4:  # the same bytes hold both
+        return low_levels(at + i, left), high_levels(at + i, left)
+    size = size_of(kind)
+    return load_upto(at + i * size, kind, left), load_upto(at + j * size, kind, right)
 
 
 @inline
 def mix(
-    kind: int, fourth: bool, listed: int, scales: int, n: int, out: int, G: int, D: int, scores: int
+    kind: int, fourth: bool, listed: int, scales: int, n: int, out: int, G: int, W: int, scores: int
 ) -> None:
     """For each query, out += its weights times the values."""
+    D = 2 * W if kind == I4 else W
     size, pitch = size_of(kind), 4 * (16 + D)
-    for tile in range(0, n, TILE):
-        if kind >= I8:  # short rows: once each is enough
+    run = n if kind == I4 else TILE  # short rows stay in the processor's cache for the next turn
+    for tile in range(0, n, run):
+        if kind == I8:  # short rows: once each is enough
             for t in range(TILE):
                 prefetch(upcoming(listed, tile + t))
         for first in range(0, G if fourth else 1, 4):
             weights = scores + 4 * first * n
-            for i in range(0, D, 2 * WIDE):
-                j, to = min(i + WIDE, (D - 1) & -WIDE), out + first * pitch  # j may repeat i
-                (a, b), (c, d) = two(to, F32, i, j, D), two(to + pitch, F32, i, j, D)
-                (e, f), (g, h) = (
-                    two(to + 2 * pitch, F32, i, j, D),
-                    two(to + 3 * pitch, F32, i, j, D),
-                )
-                for pair in range(tile, tile + TILE, 2):
+            for i in range(0, W, items(2 * WIDE, kind)):
+                j = i + W if kind == I4 else min(i + WIDE, (D - 1) & -WIDE)  # j may repeat i
+                to, left, right = out + first * pitch, W - i, D - j
+                a, b = two(to, F32, i, j, left, right)
+                c, d = two(to + pitch, F32, i, j, left, right)
+                e, f = two(to + 2 * pitch, F32, i, j, left, right)
+                g, h = two(to + 3 * pitch, F32, i, j, left, right)
+                for pair in range(tile, tile + run, 2):
+                    if kind == I4:
+                        prefetch(upcoming(listed, pair) + 4 * i)
                     for t in range(2):
                         value, at = word(listed + 8 * (pair + t)), weights + 16 * pair + 4 * t
                         for line in range(0, 2 * WIDE * size if kind < I8 else 0, 64):
                             prefetch(upcoming(listed, pair + t) + i * size + line)
-                        u, v = two(value, kind, i, j, D)
+                        u, v = two(value, kind, i, j, left, right)
                         p, q = spread(at), spread(at + 8)
                         r, s = spread(at + 16), spread(at + 24)
                         a, b, c, d = a + p * u, b + p * v, c + q * u, d + q * v
@@ -179,8 +206,8 @@ def mix(
                         if fourth:
                             g, h = g + s * u, h + s * v
                 for low, high in ((a, b), (c, d), (e, f), (g, h)):
-                    store_upto(to + 4 * i, low, D - i)
-                    store_upto(to + 4 * j, high, D - j)
+                    store_upto(to + 4 * i, low, left)
+                    store_upto(to + 4 * j, high, right)
                     to += pitch
 
 
@@ -252,6 +279,18 @@ def hidden(mask: Operand, b: int, h: int, G: int, start: int) -> bool:
     return bool(lane(highest(top), 0) == -INF)
 
 
+@inline
+def top_scores(at: int, bias: int, n: int) -> Vec:
+    """Each query's highest score, in both of its lanes."""
+    even = odd = splat_wide(-1e30)
+    for i in range(0, 16 * n, 8 * WIDE):
+        j = i + 4 * WIDE
+        even = larger(even, load_wide(at + i, F32) + load_wide(bias + i, F32))
+        odd = larger(odd, load_wide(at + j, F32) + load_wide(bias + j, F32))
+    top = fold_larger(larger(even, odd))
+    return larger(top, swap_pairs(top))
+
+
 @compiled()
 def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed: int) -> None:
     """One KV head over one stretch of its keys, read once for all G queries of its group.
@@ -262,7 +301,8 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     """
     (_, splits, _, G, _, D), (_, S) = operand(instruction, -1), span(instruction, b, h)
     q, mask, splits = operand(instruction, 1), operand(instruction, 2), max(1, splits)
-    tiles, value_kind = (S + TILE - 1) // TILE, operand(instruction, 6).kind
+    key_kind, value_kind = operand(instruction, 3).kind, operand(instruction, 6).kind
+    tiles = (S + TILE - 1) // TILE
     while tiles and hidden(mask, b, h, G, TILE * (tiles - 1)):  # find this row's own length
         tiles -= 1
     skip = 0
@@ -282,28 +322,26 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
     scores = scales + 8 * (n + AHEAD)
     locate(instruction, 3, b, h, start, n, listed, scales)
     for i in range(min(n, AHEAD)):
-        for line in range(0, bytes_of(D, operand(instruction, 3).kind), 64):
+        for line in range(0, items(D, key_kind) * size_of(key_kind), 64):
             prefetch(word(listed + 8 * i) + line)
     locate(instruction, 6, b, h, start, n + 2 * AHEAD, listed + 8 * n, scales + 4 * n)
-    sweep(operand(instruction, 3).kind, False, (listed, scales, n, row(q, b, h, 0), G, D, scores))
+    W = items(D, key_kind)
+    sweep(key_kind, False, (listed, scales, n, row(q, b, h, 0), G, W, scores))
     cap = operand(instruction, 10).address
     for g in range(0, G, 4):
         at, bias = scores + 4 * g * n, row(mask, b, h, g // 4) + 16 * start
-        top, weights = splat(-1e30), splat_wide(0.0)
         for i in range(0, 16 * n if cap else 0, 4 * WIDE):
             store_upto(at + i, spread(cap) * tanh(load_wide(at + i, F32)), WIDE)
         for key in range(S - start, n):  # the last tile's padding
             for query in range(4):
                 store_one(at + 32 * (key // 2) + 4 * (key % 2) + 8 * query, F32, splat(-INF))
-        for i in range(0, 16 * n, 32):
-            top = larger(top, load(at + i, F32) + load(bias + i, F32))
-        top = larger(top, swap_pairs(top))
+        top, weights = top_scores(at, bias, n), splat_wide(0.0)
         for i in range(0, 16 * n, 4 * WIDE):
             y = exp(load_wide(at + i, F32) + load_wide(bias + i, F32) - unfold(top))
             weights = weights + y
+            if value_kind >= I8:  # each value's scale goes into its weight
+                y = y * for_four_queries(scales + 4 * n + (i >> 2))
             store_upto(at + i, y, WIDE)
-        for i in range(0, 16 * n if value_kind >= I8 else 0, 32):
-            store(at + i, F32, load(at + i, F32) * load_two(scales + 4 * n + (i >> 2), F32))
         weight = fold(weights) + swap_pairs(fold(weights))
         for query in range(4):
             to = part + 4 * (g + query) * (16 + DV)
@@ -311,18 +349,20 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
             store(to + 32, F32, splat(lane(weight, 2 * query)))
             for i in range(0, DV, 8):
                 store(to + 64 + 4 * i, F32, splat(0.0))
-    sweep(value_kind, True, (listed + 8 * n, scales, n, part + 64, G, DV, scores))
+    sweep(
+        value_kind, True, (listed + 8 * n, scales, n, part + 64, G, items(DV, value_kind), scores)
+    )
 
 
 @compiled()
-def merge(instruction: int) -> None:
+def merge(instruction: int, thread: int, threads: int) -> None:
     """Join each head's stretches into its first: that one's values become the result.
 
     Operands: parts, and any sink, which is one more score for each query, with no value.
     """
     _, _, heads, G, splits, D = operand(instruction, -1)
     parts, sink = operand(instruction, 0), operand(instruction, 1)
-    for head in range(heads):
+    for head in range(heads * thread // threads, heads * (thread + 1) // threads):
         for g in range(G):
             sunk = load_one(row(sink, 0, head, g), F32) if sink.address else splat(-INF)
             first = parts.address + head * parts.s1 + 4 * g * (D + 16)

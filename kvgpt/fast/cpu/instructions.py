@@ -18,7 +18,7 @@ from kvgpt.fast.cpu.simd import (
 COPY, ADD, SUB, MUL, DIV, MAX, MIN = range(7)  # number by number
 ABS, ROUND, SILU, GELU, SIGMOID, EXP = range(7, 13)
 ROW_MAX, RMS_NORM, LAYER_NORM, PUT, GET, UNZIP = range(13, 19)  # row by row
-BMM, LINEAR, ATTEND, MERGE, ATTEND_PROMPT, BIAS = range(19, 25)  # products, and attention
+BMM, LINEAR, ATTEND, MERGE, ATTEND_PROMPT, BIAS, PACK = range(19, 26)  # products, and attention
 OPERANDS = 12
 ROW = 6 * 8  # bytes
 INSTRUCTION = (1 + OPERANDS) * ROW
@@ -59,4 +59,4 @@ def row(x: Operand, i: int, j: int, k: int) -> int:
 
 @inline
 def size_of(kind: int) -> int:
-    return 4 if kind == F32 else 1 if kind == I8 else 2
+    return 4 if kind == F32 else 1 if kind >= I8 else 2

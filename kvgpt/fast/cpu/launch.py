@@ -27,8 +27,8 @@ class Instruction(NamedTuple):
 
 # By opcode, the operands that a kernel takes to be fp32, and those that it takes to be indices.
 FP32 = {
-    ops.LINEAR: (0,), ops.ATTEND: (0, 1, 2, 9, 10), ops.MERGE: (0, 1),
-    ops.ATTEND_PROMPT: (1, 5, 8, 9), ops.BIAS: (0,),
+    ops.ATTEND: (0, 1, 2, 9, 10), ops.MERGE: (0, 1),
+    ops.ATTEND_PROMPT: (1, 5, 8, 9), ops.BIAS: (0,), ops.PACK: (2,),
 }  # fmt: skip
 INDICES = {ops.PUT: (3, 4), ops.GET: (3,), ops.ATTEND: (5, 8, 11)}
 MAY_BE_4_BITS = {ops.ATTEND: (3, 6)}  # which are told by their dtype, uint8

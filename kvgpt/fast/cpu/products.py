@@ -22,8 +22,10 @@ from kvgpt.fast.cpu.simd import (
     splat_wide,
     spread,
     store_one,
+    store_three,
     store_upto,
     sums,
+    upper_half,
 )
 
 PREFETCH = 512  # bytes ahead, in each stream of weights
@@ -168,7 +170,8 @@ def in_streams(rows: int) -> bool:
 @inline
 def linear_as(kind: int, pairs: bool, instruction: int, thread: int, threads: int) -> None:
     _, _, _, M, N, K = operand(instruction, -1)
-    out, x = operand(instruction, 0).address, operand(instruction, 1).address
+    (out, out_kind), x = operand(instruction, 0)[:2], operand(instruction, 1).address
+    size = size_of(out_kind)
     K //= 2 if pairs else 1  # a pair is loaded as if it were one fp32
     weight, unit = operand(instruction, 2), 8 if in_streams(M) else 3
     stride, units = weight.s2, (N + unit - 1) // unit
@@ -178,7 +181,7 @@ def linear_as(kind: int, pairs: bool, instruction: int, thread: int, threads: in
         for n in range(start, start + min(8 * (last - first), N) - 7 * apart):
             y = dot_8_by_1(weight.address + n * stride, apart * stride, kind, x, K)
             for i in range(8):
-                store_one(out + 4 * (n + i * apart), F32, splat(lane(y, i)))
+                store_one(out + size * (n + i * apart), out_kind, splat(lane(y, i)))
         return
     # A panel of weights meets all of x, while the next panel arrives from memory at an even pace.
     pace = 3 * WIDE * size_of(kind) // ((M + 3) // 4) + 1
@@ -197,14 +200,14 @@ def linear_as(kind: int, pairs: bool, instruction: int, thread: int, threads: in
                 d = finish(tile[3], w, stride, kind, rows[3], K)
                 upper, lower = sums(a + b), sums(c + d)
                 for r in range(4):
-                    to, y = out + 4 * ((m + min(r, rest)) * N + n), upper if r < 2 else lower
-                    for i in range(3):
-                        store_one(to + 4 * i, F32, splat(lane(y, 4 * (r & 1) + i)))
+                    y = upper if r < 2 else lower
+                    y = upper_half(y) if r & 1 else y
+                    store_three(out + size * ((m + min(r, rest)) * N + n), out_kind, y)
 
 
 @compiled()
 def linear(instruction: int, thread: int, threads: int) -> None:
-    """out (M, N) = x (M, K) weight (N, K)^T. out is fp32.
+    """out (M, N) = x (M, K) weight (N, K)^T.
 
     x is bf16 if its pairs can be multiplied as they are. Otherwise it is fp32, and for bf16
     weights it has been through UNZIP, unless they are read `in_streams`.

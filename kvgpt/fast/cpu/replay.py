@@ -16,12 +16,13 @@ from kvgpt.fast.cpu.instructions import (
     INSTRUCTION,
     LINEAR,
     MERGE,
+    PACK,
     operand,
     row,
 )
 from kvgpt.fast.cpu.products import bmm, linear
 from kvgpt.fast.cpu.prompt import attend_prompt
-from kvgpt.fast.cpu.rows import by_rows
+from kvgpt.fast.cpu.rows import by_rows, pack
 from kvgpt.fast.cpu.simd import (
     call,
     word,
@@ -54,16 +55,20 @@ def _compile(sources: int) -> Any:
             linear(instruction, thread, threads)
         elif op == BIAS:
             interleave(instruction)
+        elif op == PACK:
+            pack(instruction)
         elif op == MERGE:
-            merge(instruction)
+            merge(instruction, thread, threads)
         elif op == ATTEND_PROMPT:
             attend_prompt(instruction, thread, threads)
         else:
             parts, scratch = operand(instruction, 0), row(operand(instruction, 9), 0, 0, thread)
-            for item in range(thread, heads * max(1, splits), threads):
+            for item in range(heads * max(1, splits)):
                 head, split = divmod(item, max(1, splits))
                 b, h = divmod(head, parts.s0 // parts.s1)
-                attend_part(instruction, b, h, split, row(parts, b, h, split), scratch)
+                # Rows may differ in length, and so may heads. Each thread gets some of every one.
+                if (b + h + split) % threads == thread:
+                    attend_part(instruction, b, h, split, row(parts, b, h, split), scratch)
 
     return execute
 

@@ -28,6 +28,7 @@ from kvgpt.fast.cpu.instructions import (
 )
 from kvgpt.fast.cpu.simd import (
     F32,
+    I8,
     WIDE,
     Vec,
     even_lanes,
@@ -245,3 +246,25 @@ def by_rows(instruction: int, thread: int, threads: int) -> None:
         by_rows_as(op, MIXED, instruction, thread, threads)
     else:
         by_rows_as(op, STRIDED, instruction, thread, threads)
+
+
+@compiled()
+def pack(instruction: int) -> None:
+    """`pack` of kvgpt/cache/nibbles.py. Operands: the bytes, the scales, and fp32 rows."""
+    _, _, _, _, count, n = operand(instruction, -1)
+    data, scales, x = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
+    for vector in range(count):
+        at, scale_at, top = row(x, 0, 0, vector), row(scales, 0, 0, vector), splat(0.0)
+        for i in range(0, 4 * n, 32):
+            top = larger(top, apply(ABS, load(at + i, F32), top))
+        store_one(scale_at, scales.kind, larger(highest(top) / 7.5, 1e-6))
+        scale = load_one(scale_at, scales.kind)
+        for i in range(0, n // 2, 8):
+            low = level(load(at + 4 * i, F32), scale)
+            high = level(load(at + 4 * (n // 2 + i), F32), scale)
+            store(row(data, 0, 0, vector) + i, I8, high * 16.0 + (low + 8.0))
+
+
+@inline
+def level(x: Vec, scale: Vec) -> Vec:
+    return smaller(larger(rint(x / scale - 0.5), -8.0), 7.0)

@@ -23,8 +23,7 @@ MULTIPLIES_PAIRS = (
     WIDE == 16 and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 )
 F32, BF16, F16, I8 = range(4)  # how the numbers at an address are stored
-I4 = 4  # only `load_levels` reads these
-LEVEL = 2.0**28  # it gives each of them this many times too large
+I4 = 4  # only `low_levels` and `high_levels` read these
 Vec = Any  # for annotations: the type exists only in compiled code
 
 _F, _I8, _I16, _I32, _I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -120,22 +119,27 @@ def _load(n: int, counted: bool = False) -> Any:
     return _operation((wide if n > LANES else vec)(*[types.int64] * (2 + counted)), emit)
 
 
-def _load_levels(b: Any, address: Any, count: Any) -> Any:
-    """4-bit numbers, as kvgpt/cache/nibbles.py packs them. Lanes beyond `count` repeat others."""
-    words = []
-    for index in range(WIDE // LANES):  # each word holds eight
-        skipped = b.select(b.icmp_signed(">", count, _I64(LANES * index)), _I64(4 * index), _I64(0))
-        words.append(
-            _splat(b, b.load(b.inttoptr(b.add(address, skipped), _I32.as_pointer()), align=1))
-        )
-    x = words[0] if WIDE == LANES else _shuffle(b, words[0], words[1], list(range(WIDE)))
-    # Each lane moves its own four bits to the top. An even one was counted from 0, so its top bit
-    # is flipped. The bit below them adds a half.
-    integers = _of(_I32, WIDE)
-    x = b.shl(x, ir.Constant(integers, [28 - 4 * (i % LANES) for i in range(WIDE)]))
-    x = b.and_(x, _all(_I32, WIDE, -(2**28)))
-    x = b.xor(x, ir.Constant(integers, [2**27 - 2**31, 2**27] * (WIDE // 2)))
-    return b.sitofp(x, _of(_F, WIDE))
+def _levels(high: bool) -> Any:
+    """The 4-bit numbers in one half of each of some bytes, as kvgpt/cache/nibbles.py packs them."""
+
+    def emit(b: Any, address: Any, count: Any) -> Any:
+        stored, integers = _of(_I8, WIDE), _of(_I32, WIDE)
+        at = b.inttoptr(address, stored.as_pointer())
+        if WIDE == LANES:
+            x = b.load(at, align=1)
+        else:
+            name, zeros = "llvm.masked.load.v16i8.p0", ir.Constant(stored, None)
+            x = _call(b, name, stored, at, _I32(1), _first(b, count), zeros)
+        x = b.sext(x, integers)
+        x = b.ashr(x, _all(_I32, WIDE, 4)) if high else x
+        if WIDE == LANES:
+            x = x if high else b.and_(x, _all(_I32, WIDE, 15))
+            return b.fadd(b.sitofp(x, _of(_F, WIDE)), _all(_F, WIDE, 0.5 if high else -7.5))
+        # One instruction looks each lane's lowest four bits up in a vector of the sixteen levels.
+        levels = ir.Constant(_of(_F, WIDE), [(i ^ 8 if high else i) - 7.5 for i in range(16)])
+        return _call(b, "llvm.x86.avx512.permvar.sf.512", levels.type, levels, x)
+
+    return _operation(wide(types.int64, types.int64), emit)
 
 
 def _store_upto(b: Any, address: Any, x: Any, count: Any) -> Any:
@@ -214,10 +218,26 @@ def _fold(b: Any, x: Any) -> Any:
     return x if WIDE == LANES else b.fadd(low, high)
 
 
+def _fold_larger(b: Any, x: Any) -> Any:
+    low, high = (_shuffle(b, x, x, list(range(i, i + LANES))) for i in (0, WIDE - LANES))
+    return b.select(b.fcmp_ordered("<", low, high), high, low)
+
+
+def _for_four_queries(b: Any, address: Any) -> Any:
+    """One fp32 for each key, laid out as attention's scores are: each pair of them four times."""
+    x = b.load(b.inttoptr(address, _of(_F, WIDE // 4).as_pointer()), align=1)
+    return _shuffle(b, x, x, [i // LANES * 2 + i % 2 for i in range(WIDE)])
+
+
 def _prefetch(b: Any, address: Any) -> Any:
     pointer = b.inttoptr(address, _I8.as_pointer())
     _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
     return address
+
+
+def _opaque(b: Any, x: Any) -> Any:
+    """x, through an empty instruction, so that the optimiser knows nothing about it."""
+    return b.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [x], side_effect=False)
 
 
 def _store_word(b: Any, address: Any, value: Any) -> Any:
@@ -239,10 +259,12 @@ def _splat(b: Any, x: Any, lanes: int = LANES) -> Any:
 _unary, _binary, _int = vec(vec), vec(vec, vec), types.int64
 load, load_one, load_two = _load(LANES), _load(1), _load(2)  # (address, kind); repeated to fill
 load_wide, fold = _load(WIDE), _operation(vec(wide), _fold)  # fold keeps the sum of the lanes
+fold_larger = _operation(vec(wide), _fold_larger)
+for_four_queries = _operation(wide(_int), _for_four_queries)
 unfold = _operation(wide(vec), lambda b, x: _shuffle(b, x, x, [i % LANES for i in range(WIDE)]))
 # These touch only the first `count` numbers, a positive multiple of eight.
 load_upto = _load(WIDE, counted=True)  # (address, kind, count)
-load_levels = _operation(wide(_int, _int), _load_levels)  # (address, count)
+low_levels, high_levels = _levels(high=False), _levels(high=True)  # (address, count)
 store_upto = _operation(_int(_int, wide, _int), _store_upto)  # (address, x, count), as fp32
 evens, odds = (_operation(wide(_int), f) for f in (_evens, _odds))  # of bf16, for less than a load
 add_pairs = _operation(wide(wide, wide, wide), _add_pairs)  # each lane of x and y holds two bf16
@@ -250,13 +272,17 @@ splat_wide = _operation(wide(types.float32), lambda b, x: _splat(b, x, WIDE))
 spread = _operation(  # the fp32 at an address, in every lane
     wide(_int), lambda b, at: _splat(b, b.load(b.inttoptr(at, _F.as_pointer())), WIDE)
 )
-store, store_one, store_two = map(_store, (LANES, 1, 2))  # (address, kind, x), from lane 0 on
+store, store_one, store_two, store_three = map(
+    _store, (LANES, 1, 2, 3)
+)  # (address, kind, x), from lane 0 on
 word = _operation(_int(_int), lambda b, at: b.load(b.inttoptr(at, _I64.as_pointer()), align=1))
 store_word = _operation(_int(_int, _int), _store_word)
 swap_pairs = _operation(_unary, lambda b, x: _shuffle(b, x, x, [i ^ 1 for i in range(LANES)]))
+upper_half = _operation(_unary, lambda b, x: _shuffle(b, x, x, [4, 5, 6, 7] * 2))
 even_lanes = _operation(_binary, lambda b, x, y: _shuffle(b, x, y, list(range(0, 16, 2))))
 odd_lanes = _operation(_binary, lambda b, x, y: _shuffle(b, x, y, list(range(1, 16, 2))))
 call = _operation(_int(_int, types.UniTuple(_int, 3)), _call_at)  # a C function, by address
+opaque = _operation(_int(_int), _opaque)
 prefetch = _operation(_int(_int), _prefetch)
 splat = _operation(vec(types.float32), _splat)
 lane = _operation(types.float32(vec, _int), lambda b, x, i: b.extract_element(x, i))

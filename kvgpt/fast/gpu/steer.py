@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.cache import nibbles
 from kvgpt.cache.parts import Part, attend_to_parts, call_in_parts, side_by_side
 from kvgpt.common.deferred import real
 from kvgpt.fast import scores
@@ -69,6 +70,10 @@ class Steer(TorchFunctionMode):
         if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
             return stand_in
         if self.kernel == "triton":
+            if func is nibbles.pack:
+                from kvgpt.fast.gpu.triton_packing import pack
+
+                return pack(*args)
             if whole := scores.whole_call(func, args, kwargs):
                 return _triton(*whole.call, whole.cap, whole.sink).reshape(whole.shape)
             if (stand_in := scores.follow(func, args, kwargs)) is not None:

@@ -46,8 +46,10 @@ def _load(  # type: ignore[no-untyped-def]
         slot = tl.load(table + slot, wanted, 0)
     inside = wanted[:, None] & (d[None, :] < D)
     if data.dtype.element_ty == tl.uint8:  # as kvgpt/cache/nibbles.py packs them
-        byte = tl.load(data + slot[:, None] * STRIDE + d[None, :] // 2, inside, 0).to(tl.int32)
-        level = tl.where(d[None, :] % 2 == 0, byte & 15, (byte >> 4) ^ 8)
+        byte = tl.load(data + slot[:, None] * STRIDE + d[None, :] % (D // 2), inside, 0).to(
+            tl.int32
+        )
+        level = tl.where(d[None, :] < D // 2, byte & 15, (byte >> 4) ^ 8)
         x = level.to(tl.float32) - 7.5
     else:
         x = tl.load(data + slot[:, None] * STRIDE + d[None, :], inside, 0)

@@ -33,7 +33,9 @@ class InfiniAttention(GroupedAttention):
         share = self.mix.sigmoid()[:, None, None]
         return self.join_heads(share * recalled + (1 - share) * local)
 
-    def recall(self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor, cache: LayerCache | None) -> Tensor:
+    def recall(
+        self, q: Tensor, k: Tensor, v: Tensor, pos: Tensor, cache: LayerCache | None
+    ) -> Tensor:
         """What each query finds in the segments before its own, (B, H, T, D)."""
         q = (F.elu(q.float()) + 1).unflatten(1, (k.shape[1], -1))  # (B, KV, G, T, D)
         k, v = F.elu(k.float()) + 1, F.pad(v.float(), (0, 1), value=1.0)
@@ -42,7 +44,9 @@ class InfiniAttention(GroupedAttention):
         # A query in a later segment than the last stored token's recalls all that was stored.
         start = pos - pos % self.window  # (B, T)
         moved_on = start >= pos[:, :1]
-        old = torch.where(moved_on[:, None, None, :, None], q @ everything[:, :, None], q @ finished[:, :, None])
+        old = torch.where(
+            moved_on[:, None, None, :, None], q @ everything[:, :, None], q @ finished[:, :, None]
+        )
         earlier = pos[:, None, :] < start[:, :, None]  # (B, T, T), among the new tokens
         found = old + (q @ k[:, :, None].mT * earlier[:, None, None]) @ v[:, :, None]
 

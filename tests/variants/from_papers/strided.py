@@ -11,7 +11,9 @@ from kvgpt.model import VARIANTS, GPTConfig, GroupedAttention
 
 
 class StridedAttention(GroupedAttention):
-    def __init__(self, config: GPTConfig, layer: int, stride: int = 3, far: int = 4, near: int = 6) -> None:
+    def __init__(
+        self, config: GPTConfig, layer: int, stride: int = 3, far: int = 4, near: int = 6
+    ) -> None:
         super().__init__(config, layer)
         self.stride, self.far, self.near = stride, far, near
         self.window = far + near
@@ -20,7 +22,9 @@ class StridedAttention(GroupedAttention):
         n = pos - self.window  # counted from when the slots were full
         landmarks = n // self.stride
         others = n - landmarks - 1
-        ring = torch.where(n % self.stride == 0, landmarks % self.far, self.far + others % self.near)
+        ring = torch.where(
+            n % self.stride == 0, landmarks % self.far, self.far + others % self.near
+        )
         return torch.where(n < 0, pos, ring)
 
     def occupant(self, slot: Tensor, last: Tensor) -> Tensor:
