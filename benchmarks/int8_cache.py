@@ -41,7 +41,8 @@ def main() -> None:
     model, tokenizer = load(SMOLLM2, "cpu", "bfloat16")
     text = prepare(Data(data=[parser.parse_args().text]), tokenizer).split()[1]
     plain, packed = (
-        evaluate(model, tokenizer, text, 1024, 8192, on).perplexity for on in (False, True)
+        evaluate(model, tokenizer, text, 1024, 8192, int8_cache=on).perplexity
+        for on in (False, True)
     )
     prompt, generators, extra = text.windows([0], CONTEXT)[0].tolist(), [], []
     for on in (False, True):

@@ -475,7 +475,7 @@ class ShrinkOptions(Data, Source):
     )
     """What the window and each policy keep."""
     ways: list[str] = field(default_factory=list)
-    """Some of int8, int4, window, sinks, reread+int4, convert and the policies' names. Default: all."""
+    """Of int8, int4, window, sinks, reread+int4, convert and the policies. Default: all."""
     seed: Natural = 0
     plot: Plot = "runs/shrink.png"
 

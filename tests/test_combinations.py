@@ -54,7 +54,7 @@ def test_every_cache_and_path_picks_what_the_plain_model_ranks_first(kvgpt, mode
                 assert behind.max() < SLACK[dtype] + 0.1 * ("--int8-cache" in flags), (cache, path)
 
 
-@pytest.mark.parametrize("int8", [[], ["--int8-cache"]])
+@pytest.mark.parametrize("int8", [[], ["--int8-cache"], ["--int4-cache"]])
 def test_size_gives_the_bytes_that_generate_allocates(kvgpt, model, int8):
     for dtype in SLACK:
         flags = ["run", "--dtype", dtype, *int8]

@@ -89,7 +89,7 @@ class Engine:
         lengths = [row.remaining for _, _, row, _ in self.work.values()]
         steps = max([sum(lengths) // options.max_running, *lengths])  # at the least
         paths = choose_paths(model, options.compile, steps, paged=True, in_parts=bits == 4)
-        limit = longest_that_matters(model, self.longest)
+        limit = longest_that_matters(model, self.longest, bits)
         self.runner = Runner(model, tokenizer, options, decode_step, self.pool, paths, limit)
 
     def plan(self, index: int, reserve: int, jobs: list[Job]) -> Demand:

@@ -39,5 +39,5 @@ class Basis(NamedTuple):
         return F.linear(x.float(), self.rotation.inverse) / self.weights + self.mean
 
     def query(self, q: Tensor) -> Tensor:
-        """The mean is left out: it adds the same to each of a query's scores, so moves no weight."""
+        """The mean is left out. It adds the same to all a query's scores, so moves no weight."""
         return F.linear(q / self.weights, self.rotation.matrix)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from kvgpt.cache.four_bits import WHOLE_TOKENS
 from kvgpt.cache.layout import Layer, Layout
 from kvgpt.cache.precision import Precision
 from kvgpt.model import GPT, Attention, KVCache, LayerCache, State, keepers
@@ -41,9 +42,11 @@ def has_state(model: GPT) -> bool:
     return any(isinstance(keeper, State) for keeper in keepers(model))
 
 
-def longest_that_matters(model: GPT, length: int) -> int:
+def longest_that_matters(model: GPT, length: int, bits: int = 0) -> int:
     """Once every ring has filled, a longer text changes nothing about the shapes in a step."""
     longest = max((attn.window or length for attn in caching(model)), default=0)
+    if bits == 4:
+        longest = max(longest, WHOLE_TOKENS.window)
     return min(length, longest + 1)
 
 

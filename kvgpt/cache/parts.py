@@ -38,7 +38,7 @@ class Spans(NamedTuple):
     bounds: Tensor  # (B, KV, 2): where each head's vectors start, and how many there are
     longest: int  # no head has more
 
-    def index(self) -> tuple[Tensor, Tensor]:
+    def padded(self) -> tuple[Tensor, Tensor]:
         """Each head's places in that list, padded to one length, and which of them are real."""
         start, count = self.bounds[..., :1], self.bounds[..., 1:]
         longest = int(count.max()) if count.is_cpu else self.longest  # a GPU would have to wait
@@ -65,7 +65,7 @@ def side_by_side(parts: list[Part], q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     keys, values, masks = [], [], []
     for k, v, mask, spans in parts:
         if spans:
-            index, real = spans.index()
+            index, real = spans.padded()
             k, v, mask = gathered(k, index), gathered(v, index), real[:, :, None]
         assert mask is not None
         keys.append(k.decoded(q.dtype))

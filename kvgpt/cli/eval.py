@@ -45,7 +45,7 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
     find_policy(options.evict)
     questions = read_questions(Path(options.questions)) if options.questions else None
     model, tokenizer = load_source(options)
-    cache = options.only(Shrinking) | {"compile": options.compile}
+    cache: dict[str, Any] = options.only(Shrinking) | {"compile": options.compile}
     settings = cache | {"context": options.context, "max_new_tokens": options.max_new_tokens}
 
     if questions:

@@ -56,8 +56,10 @@ def calibration_text(
     each, each_spare = rows // (2 * len(BUILT_IN)), max(1, spare // (2 * len(BUILT_IN)))
 
     def written(count: int, seed: int) -> Tensor:
-        settings = {"temperature": 1.0, "max_new_tokens": context, "ignore_eos": True, "seed": seed}
-        report = generate(model, tokenizer, "", num_samples=count, **settings)
+        report = generate(
+            model, tokenizer, "", num_samples=count, temperature=1.0, max_new_tokens=context,
+            ignore_eos=True, seed=seed,
+        )  # fmt: skip
         return torch.tensor([row.tokens[: context + 1] for row in report.completions])
 
     def loss(text: Tensor) -> float:

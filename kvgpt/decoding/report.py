@@ -56,7 +56,7 @@ class Report:
         return self.row_bytes(1) - self.row_bytes(0)
 
     def lengths(self) -> list[int]:
-        """A GPU runs ahead, and may have fed a row a few tokens past its end. Those are left out."""
+        """Without the few tokens that a GPU, running ahead, may have fed a row past its end."""
         rows = zip(self.cached, self.completions, strict=True)
         return [min(len(held), max(len(row.tokens) - 1, row.prompt_length)) for held, row in rows]
 

@@ -60,7 +60,7 @@ class Session:
         calibrating = clock(self.device) - started
         self.evictor: Evictor | None = None
         self.cache, paths = KVCache([]), [PLAIN]
-        longest = longest_that_matters(model, length)
+        longest = longest_that_matters(model, length, bits)
         if budget:
             self.evictor = Evictor(model, tokenizer, policy, precision, budget, rows, length)
             self.cache, longest = self.evictor.cache, budget.slots

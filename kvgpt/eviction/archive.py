@@ -92,7 +92,7 @@ class Archive:
         """For each head, (KV, S): where its entries are, their positions and their scores."""
         spans = self.spans(layer, slice(row, row + 1))
         longest = min(self.longest, max(0, int(spans.bounds[..., 1].max())))
-        index, real = (x[0] for x in spans._replace(longest=longest).index())
+        index, real = (x[0] for x in spans._replace(longest=longest).padded())
         positions, scores = self.tensors[0][index].long(), self.tensors[1][index].float()
         return index, positions.where(real, -1), scores
 

@@ -86,7 +86,7 @@ class Holding:
     def before(
         self, cache: KVCache, shift: int, until: int, attend: Callable[[int], Attend] | None = None
     ) -> KVCache:
-        """`cache`, behind which every query also sees what is held of the positions up to `until`."""
+        """`cache`, behind which every query also sees what is held of positions below `until`."""
 
         def past(layer: int, k: int, v: int) -> Part:
             streams, positions = self.streams(layer), self.positions(layer)

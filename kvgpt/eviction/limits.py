@@ -33,11 +33,9 @@ def _problem(model: GPT) -> str | None:
             return "its `visible` hides or weighs earlier tokens, and a cut cache shows them all"
 
     def nothing(k: int, v: int) -> Part:
-        streams = list(layers[0].streams.values())
-        pair = (
-            model.embed.weight.new_zeros(1, streams[i].heads, 0, streams[i].width) for i in (k, v)
-        )
-        return Part(*map(Coded, pair), keys[:, None, None, :0] > 0)  # type: ignore[call-arg]
+        shapes = layers[0].streams.values()
+        empty = [Coded(model.embed.weight.new_zeros(1, x.heads, 0, x.width)) for x in shapes]
+        return Part(empty[k], empty[v], keys[:, None, None, :0] > 0)
 
     cache = KVCache([AfterThePast(Forgetful([]), 0, nothing) for _ in keepers(model)])
     try:

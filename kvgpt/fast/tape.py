@@ -360,7 +360,7 @@ class Recorder(TorchDispatchMode):
         uneven = [few or (part.spans is not None and B % threads != 0) for part in parts]
         splits = [
             (threads if shared and S > SHORTEST_SPLIT else 1)
-            * (B * KV * G * S * D >= THREADED_FROM)
+            * (B * KV * G * (S + SHORTEST_SPLIT) * D >= THREADED_FROM)
             for shared, S in zip(uneven, lengths, strict=True)
         ]
         counts = [max(1, count) for count in splits]

@@ -85,7 +85,9 @@ def measure_way(
     way: Way, tokenizer: Tokenizer, filler: list[int], tokens: int, options: ShrinkOptions
 ) -> dict[str, Any]:
     model = way.model()
-    cache = way.cache | {"compile": timed_compile(options.compile, model.embed.weight.device)}
+    cache: dict[str, Any] = way.cache | {
+        "compile": timed_compile(options.compile, model.embed.weight.device)
+    }
     text = as_split(filler)
     score = evaluate(model, tokenizer, text, tokens, options.texts * tokens, **cache)
     found = retrieval(model, tokenizer, [tokens], options.texts, options.seed, filler, **cache)
@@ -134,7 +136,7 @@ def shrink(options: ShrinkOptions) -> dict[str, Any]:
 
 
 def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    whole = rows[0]
+    whole, fastest = rows[0], max(row["decode_tokens_per_second"] for row in rows)
     with figure(path, 3, title, width=4.4, height=4.6, sharex=True) as panels:
         quality, recall, speed = panels
         for number, family in enumerate(dict.fromkeys(row["family"] for row in rows)):
@@ -152,8 +154,7 @@ def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         quality.yaxis.set_major_formatter("{x:,.0f}")
         quality.set_ylim(bottom=0)
         recall.set(title="% of planted facts found", ylim=(-4, 104))
-        speed.set(title=f"decode tokens/s, {ROWS} rows", ylim=(0, None))
-        speed.margins(y=0.2)
+        speed.set(title=f"decode tokens/s, {ROWS} rows", ylim=(0, 1.1 * fastest))
         for axes in panels:
             log_axis(axes.xaxis, [6, 12, 25, 50, 100])
             axes.set(xlabel=f"% of the whole cache's {format_bytes(whole['cache_bytes_used'])}")

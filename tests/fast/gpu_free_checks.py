@@ -9,14 +9,23 @@ import torch
 from conftest import random_tokens, tiny
 from edits import SHAPES, VARIANT_SHAPES, LearnedSinks, biased_scores, paged_cache, without_inductor
 
+from kvgpt.cache import nibbles
 from kvgpt.cache.describe import borrowing, caching
+from kvgpt.cache.paged import scattered
+from kvgpt.cache.parts import Spans
+from kvgpt.decoding.prefill import choose_precision
+from kvgpt.decoding.session import Session
 from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
 from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.gpu import triton_attention as kernels
+from kvgpt.fast.gpu import triton_packing
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.fast.packed import Packed
 from kvgpt.fast.sharing import storage
+from kvgpt.generate import decode_step
 from kvgpt.model import VARIANTS, read_stream
+from kvgpt.options import Generating
+from kvgpt.tokens.tokenizer import Tokenizer
 
 
 def kernel_matches_float64(device, dtypes, shapes=((1, 5, 16), (3, 200, 24), (40, 70, 64))):
@@ -87,6 +96,33 @@ def a_variant_keeps_the_kernel_on_both_routes(shape, int8, paged):
 
 
 @torch.inference_mode()
+def a_cache_in_parts_is_read_in_place(flags):
+    model, tokens = tiny(head_dim=24), random_tokens(2, 150)
+    session = Session(model, Tokenizer(), Generating(compile=False, **flags), 2, 400, decode_step)
+    session.cached = [[], []]
+    session.prefill([tokens[0, :120].tolist(), tokens[1, :70].tolist()])
+    steps = [(tokens[:, :1], torch.tensor([[120], [70]]), session.cache.view(128))]
+    if "keep" not in flags:
+        precision = choose_precision(4, model, Tokenizer())
+        pool, tables = scattered(model, 2, 120, 8, precision)
+        model(tokens[:, :100], 0, pool.view(100, *tables))
+        steps.append((tokens[:, :1], torch.tensor([[100], [100]]), pool.view(120, *tables)))
+    for step in steps:
+        storages = {storage(x) for layer in step[2].layers for x in layer.buffers}
+        if session.evictor:
+            storages |= set(map(storage, session.evictor.archive.tensors))
+        with counting(coverage := Coverage(), storages), steering("triton"):
+            found = model(*step)
+        torch.testing.assert_close(found, model(*step), atol=1e-4, rtol=0)
+        assert coverage.layers_read_in_place == 2
+
+    x = torch.randn(3, 5, 24) * torch.tensor([0, 1, 1e3])[:, None, None]
+    ours, plain = (pack(x, torch.float16) for pack in (triton_packing.pack, nibbles.pack))
+    assert ours[1].equal(plain[1])
+    assert ours[0][1:].equal(plain[0][1:])  # zeros lie between two levels
+
+
+@torch.inference_mode()
 def inductor_never_copies_the_cache(paged):
     """The GPU's whole route but for the graph, with Inductor's CPU code in place of its Triton."""
     model, tokens = tiny(n_layer=1), random_tokens(2, 20)
@@ -130,6 +166,8 @@ def interpret():
     with pytest.MonkeyPatch.context() as patch:
         biased_scores(patch)
         both_routes_match({}, False, False)
+    for flags in [{"int4_cache": True}, {"keep": 0.5}, {"keep": 0.5, "int4_cache": True}]:
+        a_cache_in_parts_is_read_in_place(flags)
     VARIANTS["learned"] = LearnedSinks
     for shape in [*VARIANT_SHAPES, {"attention": "learned"}]:
         for packed in (False, True):
@@ -181,7 +219,9 @@ def build():
     q = torch.empty(2, 2, 3, 64).half()
     kernels.decode_attention(q, torch.zeros(2, 2, 3, 2048), *paged, *paged)
     kernels.decode_attention(q, mask, *paged, *paged, cap=50.0, sink=torch.zeros(2, 2, 3, 1))
-    assert len(sizes) == 28
+    nibbled, spans = Packed(data[:, :32].view(torch.uint8), scales), torch.zeros(2, 2, 2).long()
+    kernels.decode_attention_to(q, [kernels.Keys(nibbled, nibbled, None, Spans(spans, 99))], None)
+    assert len(sizes) == 34
     assert all(sizes)
 
 

@@ -123,6 +123,26 @@ def test_a_variant_is_captured_with_its_cache_read_in_place(shape, unraced):
             assert found["layers_read_in_place"] == found["attention_layers"] > 0
 
 
+SHRUNK = [{"int4_cache": True}, {"keep": 0.25}, {"bound": 48, "int4_cache": True, "evict": "keys"}]
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("flags", SHRUNK, ids=str)
+def test_a_4_bit_or_cut_cache_is_captured(request, flags, triton):
+    request.getfixturevalue("unraced" if triton else "without_triton")
+    found = write(small(), 200, 40, num_samples=2, **flags).paths
+    assert found["path"] == (CUDA_TRITON if triton else CUDA_GRAPH)
+    assert found["layers_read_in_place"] == 2 * triton
+
+
+@needs_values
+@pytest.mark.parametrize("flags", SHRUNK, ids=str)
+def test_a_4_bit_or_cut_cache_gives_the_plain_tokens(flags):
+    model = tiny(device=CUDA, head_dim=16, context=512)
+    fast, plain = (write(model, 200, 40, temperature=0, compile=x, **flags) for x in (None, False))
+    assert fast.completions[0].tokens == plain.completions[0].tokens
+
+
 def test_an_edit_reaches_every_path(monkeypatch, unraced):
     biased_scores(monkeypatch)
     model = tiny(device=CUDA)

@@ -41,13 +41,13 @@ from kvgpt.fast.cpu.simd import (
     rint,
     smaller,
     splat,
-    spread,
     sqrt,
     store,
     store_one,
-    store_upto,
+    store_wide,
     sums,
     two_to,
+    unfold,
     with_lane,
     word,
 )
@@ -136,7 +136,8 @@ def apply(op: int, x: Vec, y: Vec) -> Vec:
         return rint(x)
     if SILU <= op <= SIGMOID:  # the first two are x * sigmoid(something)
         z = 1.5957691216 * (x + 0.044715 * x * x * x) if op == GELU else x
-        return (splat(1.0) if op == SIGMOID else x) / (1.0 + exp(0.0 - z))
+        below = 1.0 + exp(0.0 - z)
+        return 1.0 / below if op == SIGMOID else x / below
     if op == EXP:
         return exp(x)
     return x
@@ -205,22 +206,24 @@ def by_rows_as(op: int, kind: int, instruction: int, thread: int, threads: int) 
 
 
 @inline
-def wide_or_repeated(x: Operand, at: int, i: int) -> Vec:
-    return load_wide(at + 4 * i, F32) if x.s3 else spread(at)
+def wide_or_repeated(x: Operand, kind: int, at: int, i: int) -> Vec:
+    return load_wide(at + i * x.s3, kind) if x.s3 else unfold(load_one(at, kind))
 
 
 @inline
-def in_wide_rows(op: int, instruction: int, thread: int, threads: int) -> None:
-    """fp32 sums and products. An operand may have just one number for each row."""
+def in_wide_rows(op: int, all_fp32: bool, instruction: int, thread: int, threads: int) -> None:
+    """Number by number, a whole register at a time. An operand may have one number for each row."""
     _, _, n0, n1, n2, n = operand(instruction, -1)
     out, x, y = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
+    kinds = (F32, F32, F32) if all_fp32 else (out.kind, x.kind, y.kind)
     first, last = n0 * n1 * n2 * thread // threads, n0 * n1 * n2 * (thread + 1) // threads
     a, b, c = first // (n1 * n2), first // n2 % n1, first % n2
     for _ in range(first, last):
         to, left, right = row(out, a, b, c), row(x, a, b, c), row(y, a, b, c)
         for i in range(0, n, WIDE):
-            u, v = wide_or_repeated(x, left, i), wide_or_repeated(y, right, i)
-            store_upto(to + 4 * i, u + v if op == ADD else u * v, WIDE)
+            u = wide_or_repeated(x, kinds[1], left, i)
+            v = wide_or_repeated(y, kinds[2], right, i) if ADD <= op <= MIN else u
+            store_wide(to + i * out.s3, kinds[0], apply(op, u, v))
         a, b, c = (a, b, c + 1) if c + 1 < n2 else (a, b + 1, 0) if b + 1 < n1 else (a + 1, 0, 0)
 
 
@@ -228,18 +231,21 @@ def in_wide_rows(op: int, instruction: int, thread: int, threads: int) -> None:
 def by_rows(instruction: int, thread: int, threads: int) -> None:
     """Constants give the commonest cases their own tight loops."""
     op, n, kind = operand(instruction, -1).address, operand(instruction, -1).s3, F32
-    wide = n % WIDE == 0 and operand(instruction, 0).s3 == 4
+    wide, all_fp32 = op < ROW_MAX and n % WIDE == 0 and operand(instruction, 0).s3 != 0, True
     for index in range(4 if RMS_NORM <= op <= LAYER_NORM else 3):
         x = operand(instruction, index)
-        wide &= x.kind == F32 and (x.s3 == 4 or x.s3 == 0)
+        wide &= x.s3 == size_of(x.kind) or x.s3 == 0
+        all_fp32 &= x.kind == F32
         if x.address and (n % 8 or x.s3 != size_of(x.kind)):
             kind = STRIDED
         elif x.address and x.kind != F32 and kind == F32:
             kind = MIXED
-    if wide and op == ADD:
-        in_wide_rows(ADD, instruction, thread, threads)
-    elif wide and op == MUL:
-        in_wide_rows(MUL, instruction, thread, threads)
+    if wide and all_fp32 and op == ADD:
+        in_wide_rows(ADD, True, instruction, thread, threads)
+    elif wide and all_fp32 and op == MUL:
+        in_wide_rows(MUL, True, instruction, thread, threads)
+    elif wide:
+        in_wide_rows(op, False, instruction, thread, threads)
     elif kind == F32:
         by_rows_as(op, F32, instruction, thread, threads)
     elif kind == MIXED:

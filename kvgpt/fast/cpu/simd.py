@@ -169,7 +169,7 @@ def _store(n: int) -> Any:
 
         return _switch(b, kind, narrow)
 
-    return _operation(types.int64(types.int64, types.int64, vec), emit)
+    return _operation(types.int64(types.int64, types.int64, wide if n > LANES else vec), emit)
 
 
 def _pair_sums(b: Any, x: Any, y: Any) -> Any:
@@ -276,6 +276,7 @@ store, store_one, store_two, store_three = map(
     _store, (LANES, 1, 2, 3)
 )  # (address, kind, x), from lane 0 on
 word = _operation(_int(_int), lambda b, at: b.load(b.inttoptr(at, _I64.as_pointer()), align=1))
+store_wide = _store(WIDE)
 store_word = _operation(_int(_int, _int), _store_word)
 swap_pairs = _operation(_unary, lambda b, x: _shuffle(b, x, x, [i ^ 1 for i in range(LANES)]))
 upper_half = _operation(_unary, lambda b, x: _shuffle(b, x, x, [4, 5, 6, 7] * 2))

@@ -33,8 +33,8 @@ Kernel = Literal["masked", "causal", "split", "triton"]
 
 # What positions, masks and block tables are made with. On whole numbers, these are shared.
 INDEX_ARITHMETIC = {
-    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "invert", "clamp", "lt", "le", "gt",
-    "ge", "eq", "ne", "and", "or", "where",
+    "arange", "zeros_like", "add", "sub", "mul", "remainder", "mod", "gather", "invert", "clamp",
+    "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "where",
 }  # fmt: skip
 
 
@@ -108,7 +108,9 @@ class Steer(TorchFunctionMode):
             return self.attend(q, *side_by_side(parts, q), scale)
         from kvgpt.fast.gpu.triton_attention import Keys, decode_attention_to
 
-        stored = [Keys(*map(coded_as_stored, part[:2]), part.mask, part.spans) for part in parts]
+        stored = [
+            Keys(coded_as_stored(k), coded_as_stored(v), mask, spans) for k, v, mask, spans in parts
+        ]
         return decode_attention_to(q, stored, scale)
 
     def causal_queries(self, q: Tensor, mask: Tensor) -> int:
