@@ -27,7 +27,7 @@ from kvgpt.options import Shrinking, build
 from kvgpt.tokens.tokenizer import Ids, Tokenizer
 
 TRIAL_STEPS = 4
-PIECES = 4  # of a window whose cache is cut
+SHORTEST_PIECE = 8  # tokens, of a window whose cache is cut
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Score:
     perplexity: float
     tokens: int
     path: str
-    cache_bytes_used: int  # by one window, at its end
+    cache_bytes_used: int  # by one window, at the most
 
 
 def tokens_per_batch(device: torch.device) -> int:
@@ -132,9 +132,9 @@ def _nats(model: GPT, features: Tensor, targets: Tensor) -> float:
 
 
 def _cut_along_the_way(reader: Reader, evictor: Evictor, inputs: Tensor) -> tuple[Tensor, int]:
-    """The features, (B, T, C), and the bytes that a row holds at the end.
+    """The features, (B, T, C), and the most bytes that a row holds.
 
-    Each window is read in pieces, as a chat's turns are, and its cache is cut after each.
+    Each window is read in short pieces, and its cache is cut between them.
     """
     features: list[Tensor] = []
 
@@ -142,14 +142,15 @@ def _cut_along_the_way(reader: Reader, evictor: Evictor, inputs: Tensor) -> tupl
         features.extend(reader.chunks(cache_for, reader.row(tokens), start))
         return features[-1]
 
-    length = inputs.shape[1]
-    step = -(-length // PIECES)
+    length, budget, most = inputs.shape[1], evictor.budget, 0
+    step = min(budget.room, max(SHORTEST_PIECE, budget.after_a_cut // 4))
     for text in inputs.tolist():
         for start in range(0, length, step):
-            evictor.read(read, 0, text[: start + step], start)
-    ((gap, kept),) = evictor.gaps()
-    held = kept + measure(reader.model, 1, length - gap, evictor.precision.bits)
-    return torch.cat(features, dim=1).view(len(inputs), length, -1), held
+            ((gap, kept),) = evictor.gaps() if start else [(0, 0)]
+            end = min(length, start + step)
+            most = max(most, kept + evictor.row_bytes(end - gap))
+            evictor.read(read, 0, text[:end], start, to_share=True)
+    return torch.cat(features, dim=1).view(len(inputs), length, -1), most
 
 
 @torch.no_grad()
@@ -180,11 +181,13 @@ def evaluate(
         quiet(not show_progress),
         progress("evaluating", tokens) as advance,
     ):
-        policy, evictor = find_policy(options.evict), None
+        policy, budget, evictor = find_policy(options.evict), None, None
         precision = choose_precision(options.cache_bits, model, tokenizer)
         if options.evicts:
             require_evictable(model)
-            budget = Budget.of(options, context, 1)
+            new = max(SHORTEST_PIECE, math.ceil((options.keep or 0) * context / 4))
+            budget = Budget.of(options, context, new, context)
+        if budget:
             evictor = Evictor(model, tokenizer, policy, precision, budget, 1, context)
         # The windows cost as much as this one prompt.
         paths = choose_paths(model, compile, 0, prompt=math.isqrt(tokens * context))

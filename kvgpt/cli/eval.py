@@ -52,8 +52,10 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
         result = asking.ask_questions(model, tokenizer, questions, settings)
         shown = asking.show(result)
     elif options.retrieval:
-        plan = options.lengths, options.texts, options.seed, filler_from(options, tokenizer)
-        result = retrieval(model, tokenizer, *plan, **settings)
+        filler, lengths = filler_from(options, tokenizer), options.lengths
+        result = retrieval(
+            model, tokenizer, lengths, options.texts, options.seed, filler, **settings
+        )
         shown = show_retrieval(result)
     else:
         text = prepare(options, tokenizer).whole()
@@ -66,7 +68,7 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
             ("bits per byte", f"{score.bits_per_byte:,.6g}"),
             ("perplexity", f"{score.perplexity:,.6g}"),
             ("tokens", f"{score.tokens:,}"),
-            ("cache", f"{format_bytes(score.cache_bytes_used)} at the end of a window"),
+            ("cache", f"{format_bytes(score.cache_bytes_used)} at the most, for one window"),
             ("path", score.path),
         ])  # fmt: skip
     if echo:

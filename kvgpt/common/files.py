@@ -94,9 +94,9 @@ def read_text(path: Path, limit: int = 16_000_000, stdin: bool = False) -> str:
     return text
 
 
-def parse_object(text: str, name: object) -> dict[str, Any]:
+def parse_object(text: str, name: object, **options: Any) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, **options)
     except ValueError as error:
         raise UserError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:

@@ -155,23 +155,29 @@ def read_csv(lines: Iterator[str], name: str, column: str | None, usual: str) ->
 
 
 def read_table(
-    lines: Iterator[str], name: str, column: str | None, usual: str
+    lines: Iterator[str], name: str, column: str | None, usual: str, once: Sequence[str] = ()
 ) -> Iterator[tuple[int, Record]]:
-    """Each row's line and cells. `usual` is the separator to assume if the header shows none."""
+    """Each row's line and cells. `usual` is the separator to assume if the header shows none.
+
+    The header may not repeat a name in `once`.
+    """
     before = csv.field_size_limit(2**31 - 1)  # one setting for the whole process
     try:
-        yield from _csv_records(lines, name, column, usual)
+        yield from _csv_records(lines, name, column, usual, once)
     finally:
         csv.field_size_limit(before)
 
 
 def _csv_records(
-    lines: Iterator[str], name: str, column: str | None, usual: str
+    lines: Iterator[str], name: str, column: str | None, usual: str, once: Sequence[str]
 ) -> Iterator[tuple[int, Record]]:
     top = list(itertools.islice(lines, TOP))
     start, separator, header = _header(top, name, column, usual)
     key, body = _choose(header, name, column), itertools.chain(top[start + 1 :], lines)
     index = header.index(key)
+    for wanted in once:
+        if [cell.strip().lower() for cell in header].count(wanted) > 1:
+            raise UserError(f"{name} has two columns named {wanted!r}: keep one")
     for number, cells in _cells(body, separator, header, name, start + 1):
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"more cells than the header has; quote text that has {separator!r}"

@@ -50,7 +50,7 @@ class Session:
         budget, policy = None, find_policy(options.evict)
         if options.evicts:
             require_evictable(model)
-            budget = Budget.of(options, prompt, min(question + steps, length), question)
+            budget = Budget.of(options, prompt, min(question + steps, length), self.context)
         self.estimated_bytes = request_bytes(model, options, rows, length, budget)
         remedy = "ask for fewer tokens or samples"
         require_memory(self.estimated_bytes, self.device, "this request", remedy)
@@ -67,7 +67,7 @@ class Session:
         elif options.cache:
             self.cache = precision.new_cache(model, rows, length)
         if options.cache:
-            in_parts = bits == 4 or options.evicts
+            in_parts = bits == 4 or budget is not None
             # PyTorch alone would copy such a cache at every step.
             read = measure(model, rows, length) * 4 if in_parts else self.cache.nbytes
             paths = choose_paths(model, options.compile, steps, read, False, prompt, in_parts)
@@ -127,15 +127,17 @@ class Session:
         if self.options.int4_cache:
             windows.append(WHOLE_TOKENS.window)
         overwritten = any(0 < window < len(held) for window in windows)
-        overwritten |= has_state(self.model) or self.options.evicts
+        overwritten |= has_state(self.model) or self.evictor is not None
         return 0 if overwritten and known < len(held) else known
 
     def read(self, row: int, tokens: list[int], known: int, cut: bool) -> Tensor:
         self.cached[row] = list(tokens)
         if not self.options.cache:
             return self.runner.reader.read_uncached(tokens)
-        if self.evictor and (cut or not known):
-            return self.evictor.read(self.runner.reader.read, row, tokens, known)
+        if evictor := self.evictor:
+            cut = cut or not known
+            if cut or len(tokens) - known > evictor.room(row, known):
+                return evictor.read(self.runner.reader.read, row, tokens, known, cut)
         this_row = partial(self.cache.view, rows=slice(row, row + 1))
         return self.runner.reader.read(this_row, tokens[known:], known)
 

@@ -47,16 +47,19 @@ class Budget:
     piece: int  # of a prompt, that is read between two cuts
 
     @classmethod
-    def of(cls, options: Shrinking, prompt: int, new: int, uncut: int = 0) -> "Budget":
-        """For prompts up to this long, and then `new` tokens, of which `uncut` come at once."""
+    def of(cls, options: Shrinking, prompt: int, new: int, context: int) -> "Budget | None":
+        """For prompts up to this long, and then `new` tokens. None if nothing would be dropped.
+
+        What is dropped from one text never depends on those lengths, and so not on other texts.
+        """
         keep, bound = options.keep or 1.0, options.bound
         most = max(FIRST + 1, math.ceil(keep * prompt))
-        if not bound or most + new <= bound:
-            return cls(keep, most, new, prompt)
-        room = min(new, max(uncut + 1, min(MOST_ROOM, bound // 4)))
-        if bound - room <= FIRST:
-            raise UserError(f"--bound {bound} has no room for a question of {uncut:,} tokens")
-        return cls(keep, bound - room, room, max(bound, MOST_ROOM))
+        if bound and bound < context:
+            room = min(MOST_ROOM, bound // 4)
+            if most + new > bound - room:
+                return cls(keep, bound - room, room, max(bound, MOST_ROOM))
+            return cls(keep, most, new, max(bound, MOST_ROOM)) if keep < 1 else None
+        return cls(keep, most, new, prompt) if keep < 1 else None
 
     def for_prompt(self, length: int) -> int:
         return min(self.after_a_cut, max(FIRST + 1, math.ceil(self.keep * length)))
@@ -133,17 +136,20 @@ class Evictor:
         inner = self.inner.view(length - self.shifts[row], slice(row, row + 1))
         return Holding(self.model, self.precision, self.archive, row, inner, self.shifts[row])
 
-    def read(self, read: Read, row: int, text: list[int], known: int) -> Tensor:
-        """Read text[known:] whole, and then cut the row. Returns the last token's logits."""
+    def read(self, read: Read, row: int, text: list[int], known: int, to_share: bool) -> Tensor:
+        """Read text[known:] whole, and cut the row to its share or else to its bound.
+
+        Returns the last token's logits.
+        """
+        by_share = to_share and self.budget.keep < 1
+        budget = self.budget.for_prompt(len(text)) if by_share else self.budget.after_a_cut
         for start in range(known, len(text), self.budget.piece):
             piece = text[start : start + self.budget.piece]
             held, new = self.holding(row, start), self.model.new_cache(1, len(piece))
             cache = held.before(new, start, start) if start else new
             logits = read(cache.view, piece, start)
             held.add(new, len(piece))
-            self.cut(
-                row, held, text[: held.end], self.budget.for_prompt(len(text)), self.budget.keep < 1
-            )
+            self.cut(row, held, text[: held.end], budget, by_share)
         return logits
 
     def make_room(self, row: int, text: list[int]) -> None:

@@ -20,7 +20,8 @@ def _problem(model: GPT) -> str | None:
     if has_state(model) or not layers:
         return "it has a fixed state, which cannot be read a second time to score the tokens"
     if any(attn.window for attn in layers):
-        return "it has a window, which drops tokens by a rule of its own. Drop that with --window 0"
+        remedy = "--window 0" + " --attention grouped" * (model.config.attention == "sinks")
+        return f"it has a window, which drops tokens by a rule of its own. Drop that with {remedy}"
     shapes = {tuple(attn.streams.values()) for attn in layers}
     if len(shapes) > 1 or len({stream.heads for stream in shapes.pop()}) > 1:
         return "its layers or streams differ in shape, and one budget must serve them all"

@@ -67,6 +67,10 @@ class _Watcher(TorchFunctionMode):
         if func is attend_to_parts:
             with _disable_current_modes():
                 y = self.recorder.attention_to(*args)
+            if y is None and any(part.spans for part in args[1]):
+                raise NotImplementedError(
+                    "a cut cache's widths must be multiples of 8, or 16 in 4 bits"
+                )
             return func(*args) if y is None else y
         if func is nibbles.pack and args[0].is_contiguous() and args[0].shape[-1] % 16 == 0:
             with _disable_current_modes():

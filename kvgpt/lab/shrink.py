@@ -62,12 +62,17 @@ def all_ways(
     def same() -> GPT:
         return model
 
+    plain = "grouped" if model.config.attention == "sinks" else model.config.attention
     yield Way("whole", "whole", same)
     yield Way("int8", "8 bits", same, {"int8_cache": True})
     yield Way("int4", "4 bits", same, {"int4_cache": True})
     for share in options.shares:
         window = max(FIRST + 1, round(share * tokens))
-        yield Way("window", f"window of {window}", partial(_changed, model, window=window))
+        yield Way(
+            "window",
+            f"window of {window}",
+            partial(_changed, model, attention=plain, window=window),
+        )
         sinks = partial(_changed, model, attention="sinks", window=window - FIRST)
         yield Way("sinks", f"{FIRST} sinks + {window - FIRST}", sinks)
         for policy in POLICIES:

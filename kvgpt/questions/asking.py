@@ -49,6 +49,8 @@ def _encode(question: Question, tokenizer: Tokenizer) -> Encoded:
 
     from kvgpt.decoding.chat import ChatEncoder
 
+    if not tokenizer.chat_template:
+        raise UserError(f'{question.name}: this model has no chat template, so give a "prompt"')
     encode = ChatEncoder(tokenizer)
     if not context.strip():
         return Encoded(question, encode(prompt), 0)
@@ -92,9 +94,11 @@ def ask_questions(
     limit = context_limit(model, options.context)
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by context
     for index, (question, tokens, context) in enumerate(encoded):
-        if len(tokens) > limit:
+        needed = len(tokens) + min(len(tokenizer.encode(f" {x}")) for x in question.answers) - 1
+        if needed > limit:
             raise UserError(
-                f"{question.name} takes {len(tokens):,} tokens, and the context holds {limit:,}"
+                f"{question.name} takes {needed:,} tokens with its answer, and the context holds "
+                f"{limit:,}"
             )
         groups[tuple(tokens[:context])].append(index)
 
@@ -139,6 +143,8 @@ def _answer(session: Session, some: list[Encoded], rows: int) -> Report:
         completion = report.completions[row]
         if _is_right(some[row].question, completion.text):
             completion.finish_reason = "stop"
+        elif len(completion.tokens) > session.context:  # to go on would drop half of the context
+            completion.finish_reason = "length"
 
     prompts = [x.tokens for x in some]
     return generation_loop(session, Texts(session, prompts, watch, is_reply=True, prepared=True))

@@ -92,7 +92,9 @@ def retrieval(
         raise UserError(
             f"this model has room for texts of up to {longest:,} tokens: lower --lengths"
         )
-    lengths = sorted(set(lengths or [min(length, longest) for length in LENGTHS]))
+    shortest = 2 * len(tokenizer.encode(" ".join(FACTS)))  # bytes make for many tokens
+    usual = [min(length, longest) for length in LENGTHS if length >= shortest] or [longest]
+    lengths = sorted(set(lengths or usual))
     filler, pick = filler or tokenizer.encode(samples.prose()), random.Random(seed)
     questions = [
         question

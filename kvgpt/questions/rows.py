@@ -2,7 +2,10 @@
 
 import io
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,9 @@ from kvgpt.decoding.chat import Message
 from kvgpt.tokens.tokenizer import require_unicode
 
 LIMIT = 200_000_000  # characters
+KEYS = ("context", "prompt", "messages", "answer")
+# Names that a context goes by elsewhere. To pass over one would ask its questions blind.
+OTHER_NAMES = {"passage", "text", "document", "article", "story", "paragraph", "background"}
 EXAMPLE = '{"context": "The code is 7312.", "prompt": "The code is", "answer": "7312"}'
 
 
@@ -28,11 +34,13 @@ class Question:
 def read_questions(path: Path) -> list[Question]:
     text, kind = read_text(path, LIMIT), path.suffix.lower()
     if text.lstrip().startswith("[") and kind not in (".csv", ".tsv"):
-        rows = parse_object(f'{{"rows": {text}}}', path)["rows"]
+        rows = parse_object(f'{{"rows": {text}}}', path, parse_float=str)["rows"]
         return parse_questions((f"{path} record {i}", row) for i, row in enumerate(rows, 1))
     if text.lstrip().startswith("{") or kind in (".jsonl", ".ndjson", ".json"):
         return parse_questions(_json_lines(text, path))
-    table = read_table(io.StringIO(text), str(path), "answer", "\t" if kind == ".tsv" else ",")
+    table = read_table(
+        io.StringIO(text), str(path), "answer", "\t" if kind == ".tsv" else ",", KEYS
+    )
     try:
         cells = [(f"{path} line {number}", row) for number, row in table]
     except UserError as error:
@@ -46,7 +54,10 @@ def read_questions(path: Path) -> list[Question]:
 def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Record]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
-            yield f"{path} line {number}", parse_object(line, f"{path} line {number}")
+            yield (
+                f"{path} line {number}",
+                parse_object(line, f"{path} line {number}", parse_float=str),
+            )
 
 
 def parse_questions(rows: Iterable[tuple[str, Any]]) -> list[Question]:
@@ -67,19 +78,23 @@ def parse_questions(rows: Iterable[tuple[str, Any]]) -> list[Question]:
 
 def _question(name: str, cells: dict[str, Any]) -> Question:
     if ("prompt" in cells) == ("messages" in cells):
-        raise UserError('it needs a "prompt" or "messages", and not both')
+        raise UserError(f'it needs either a "prompt" or "messages", and has {[*cells]!s:.200}')
+    if "context" not in cells and (unread := OTHER_NAMES & cells.keys()):
+        raise UserError(f'{min(unread)!r} would not be read: name it "context", or remove it')
     given = cells.get("answer")
+    if isinstance(given, str) and re.match(r'\s*\[\s*"', given):  # a list, in a cell of a table
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given, parse_float=str)
     answers = tuple(_answer(x) for x in (given if isinstance(given, list) and given else [given]))
     prompt = _text(cells, "prompt") if "prompt" in cells else _messages(cells["messages"])
     return Question(name, answers, prompt, _text(cells, "context"))
 
 
 def _answer(value: Any) -> str:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, str | int | float)
-        or not str(value).strip()
-    ):
+    is_number = (
+        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+    )
+    if not (is_number or (isinstance(value, str) and value.strip())):
         raise UserError('it needs an "answer": text, a number, or a list of those')
     return require_unicode(str(value).strip(), "its answer")
 

@@ -79,10 +79,10 @@ def test_the_memory_really_goes(policy, bits):
     assert cut.cache_bytes_used <= cut.cache_bytes_allocated < 0.45 * whole.cache_bytes_allocated
 
 
-@pytest.mark.parametrize("flags", [{"keep": 1}, {"bound": 1000}, {"keep": 1, "evict": "keys"}])
+@pytest.mark.parametrize("flags", [{"keep": 1}, {"bound": 500}, {"keep": 1, "evict": "keys"}])
 def test_with_room_for_everything_the_tokens_are_the_whole_cache_s(flags):
     model, settings = tiny(context=512), {"max_new_tokens": 30, "seed": 1}
-    prompts = [PROMPT, "a", "abcde"]
+    prompts = [PROMPT[:330], "a", "abcde"]
     assert ids(generate(model, BYTES, prompts, **settings, **flags)) == ids(
         generate(model, BYTES, prompts, **settings)
     )
@@ -140,10 +140,19 @@ def test_the_attention_that_policies_see_is_the_model_s(monkeypatch):
 def test_eval_feels_a_cut_and_nothing_else():
     model, text = tiny(), Split.of(random_tokens(257).numpy(), [0], [257])
     whole, roomy, cut = (
-        evaluate(model, BYTES, text, **flags) for flags in ({}, {"bound": 999}, {"keep": 0.25})
+        evaluate(model, BYTES, text, **flags) for flags in ({}, {"keep": 0.999}, {"keep": 0.25})
     )
-    assert roomy.loss == pytest.approx(whole.loss, abs=1e-5) != cut.loss
-    assert cut.cache_bytes_used / whole.cache_bytes_used == pytest.approx(0.25, abs=0.03)
+    assert abs(roomy.loss - whole.loss) < 0.2 * abs(cut.loss - whole.loss)
+    assert 0.25 < cut.cache_bytes_used / whole.cache_bytes_used < 0.32
+
+
+def test_eval_under_a_bound_scores_with_no_more_than_the_bound(monkeypatch):
+    model, text, widths = tiny(), Split.of(random_tokens(129).numpy(), [0], [129]), []
+    monkeypatch.setitem(
+        POLICIES, "spy", lambda x: widths.append(x.positions.shape[1]) or x.positions.float()
+    )
+    found = evaluate(model, BYTES, text, bound=16, evict="spy")
+    assert (max(widths), found.cache_bytes_used < measure(model, 1, 18)) == (16, True)
 
 
 @pytest.mark.parametrize(

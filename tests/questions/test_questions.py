@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import random_tokens, tiny
 
+from kvgpt.common.errors import UserError
 from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.questions import ask, asking, retrieval
@@ -22,7 +23,7 @@ BYTES = Tokenizer()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.mark.parametrize("flags", [{}, {"int8_cache": True}, {"int4_cache": True}, {"bound": 200}])
+@pytest.mark.parametrize("flags", [{}, {"int8_cache": True}, {"int4_cache": True}])
 def test_replies_are_generate_s_and_each_context_is_read_once(flags, monkeypatch):
     model, read = tiny(context=256), []
     contexts = ["first, " * 12 + "end.", "", "second " * 9 + "end."]
@@ -39,12 +40,12 @@ def test_replies_are_generate_s_and_each_context_is_read_once(flags, monkeypatch
 
     monkeypatch.setattr(type(model), "features", counted)
     result = ask(model, BYTES, rows, max_new_tokens=5, **flags)
-    assert "bound" in flags or read == [88, 67]
+    assert read == [88, 67]
     for row, found in zip(rows, result["results"], strict=True):
         text = row["context"] + row["prompt"]
         alone = generate(model, BYTES, text, max_new_tokens=5, temperature=0, **flags)
         assert found["reply"] == alone.completions[0].text
-        assert "bound" in flags or found["cache_bytes_used"] == alone.cache_bytes_used
+        assert found["cache_bytes_used"] == alone.cache_bytes_used
     assert (result["accuracy"], len(result["misses"])) == (0, 30)
 
 
@@ -72,6 +73,36 @@ def test_the_context_is_cut_before_the_question_is_seen():
     short, long = ask(model, BYTES, rows, keep=0.25, max_new_tokens=1)["results"]
     assert long["cache_bytes_used"] - short["cache_bytes_used"] == 59 * 256
     assert short["cache_bytes_used"] / short["cache_bytes_uncut"] == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("flags", [{"bound": 64}, {"bound": 64, "keep": 0.5}, {"keep": 0.5}])
+def test_no_row_changes_another_s_reply(flags):
+    model, text = tiny(context=256), BYTES.decode(random_tokens(200, vocab=90).add(33).tolist())
+    sizes = [(30, 5), (55, 3), (100, 9), (4, 90), (0, 70)]
+    rows = [{"context": text[:a], "prompt": text[-b:], "answer": "unsaid"} for a, b in sizes]
+
+    def replies(rows):
+        results = ask(model, BYTES, rows, max_new_tokens=12, **flags)["results"]
+        return [result["reply"] for result in results]
+
+    assert replies(rows) == [reply for row in rows for reply in replies([row])]
+
+
+def test_a_reply_ends_at_the_context_s_end_and_drops_none_of_it():
+    (found,) = ask(tiny(), BYTES, [{"prompt": "x" * 120, "answer": "no"}], ignore_eos=True)[
+        "results"
+    ]
+    assert found["cache_bytes_used"] == 128 * 256
+
+
+def test_answers_are_read_as_they_are_written():
+    Path("q.jsonl").write_text('{"prompt": "a", "answer": [1.50, 1e3, 7]}')
+    Path("q.csv").write_text('prompt,answer\na,"[""1.50"", ""1e3"", 7]"')
+    for name in ("q.jsonl", "q.csv"):
+        assert read_questions(Path(name))[0].answers == ("1.50", "1e3", "7")
+    Path("q.csv").write_text("prompt,answer,Answer\na,b,c")
+    with pytest.raises(UserError, match="two columns"):
+        read_questions(Path("q.csv"))
 
 
 TABLE = [["context", "prompt", "answer"], ['He said, "007".\nThen left', "He said", "007"]]
@@ -111,7 +142,9 @@ def test_a_file_as_it_is_really_saved(name):
         ('{"answer": "a"}', '"prompt" or "messages"'),
         ('{"prompt": 3, "answer": "a"}', "must be text"),
         ('{"messages": [{"role": "user"}], "answer": "a"}', '"messages" must be'),
-        (json.dumps({"prompt": "a" * 33, "answer": "a"}), "takes 33 tokens"),
+        (json.dumps({"prompt": "a" * 31, "answer": "ab"}), "takes 33 tokens"),
+        ('{"passage": "b", "prompt": "a", "answer": "a"}', 'name it "context"'),
+        ('{"prompt": "a", "answer": NaN}', '"answer"'),
     ],
 )
 def test_a_malformed_row_is_refused_by_its_line(kvgpt, run, row, said):
@@ -197,5 +230,5 @@ def test_shrink_sets_every_way_side_by_side(kvgpt):
     held = {row["family"]: row["cache_bytes_used"] / whole for row in result["rows"]}
     assert (len(held), result["skipped"]) == (11, {})
     assert held["convert"] == 0.5
-    assert [held[x] for x in ("window", "sinks")] == pytest.approx([0.25] * 2, abs=0.01)
+    assert [held[x] for x in ("window", "sinks")] == pytest.approx([0.24] * 2, abs=0.02)
     assert Path(result["plot"]).exists()

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _level(x, scale):  # type: ignore[no-untyped-def]
     """From 0 to 15."""
     return tl.minimum(tl.maximum(tl.floor(x / scale) + 8, 0), 15).to(tl.int32)
