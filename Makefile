@@ -7,8 +7,7 @@ BIN = $(VENV)/bin
 .PHONY: demo quick test lint gpu
 
 demo: $(VENV)/.installed
-	$(BIN)/python train.py configs/gqa.toml --steps 1000
-	$(BIN)/python generate.py --prompt "def " --max-new-tokens 500 --ignore-eos
+	$(BIN)/kvgpt demo
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -m "not (slow or hub or cuda)"

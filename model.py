@@ -42,7 +42,7 @@ from torch.overrides import wrap_torch_function
 FUSED_ATTENTION = True
 
 # While `GPT.attention_weights` is running, each layer's weights are added to this list.
-_wanted_weights: list[Tensor] | None = None
+wanted_weights: list[Tensor] | None = None
 
 
 def attend_by_steps(
@@ -89,12 +89,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None = 
     mask = mask.unflatten(1, (KV, G) if mask.shape[1] == H else (1, 1))
     mask = mask.expand(-1, -1, G, -1, -1).flatten(2, 3)  # (B, 1 or KV, G * T, S)
 
-    if FUSED_ATTENTION and _wanted_weights is None:
+    if FUSED_ATTENTION and wanted_weights is None:
         y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     else:
         y, weights = attend_by_steps(q, k, v, mask, scale)
-        if _wanted_weights is not None:
-            _wanted_weights.append(weights.reshape(B, H, T, -1))
+        if wanted_weights is not None:
+            wanted_weights.append(weights.reshape(B, H, T, -1))
     return y.reshape(B, H, T, -1)
 
 
@@ -458,13 +458,13 @@ class GPT(nn.Module):
 
     def attention_weights(self, tokens: Tensor) -> list[Tensor]:
         """How much each token attends to each other one: for every layer, (B, H, T, T)."""
-        global _wanted_weights
+        global wanted_weights
         weights: list[Tensor] = []
-        _wanted_weights = weights
+        wanted_weights = weights
         try:
             self.features(tokens)
         finally:
-            _wanted_weights = None
+            wanted_weights = None
         return weights
 
     def new_cache(
@@ -607,8 +607,8 @@ def average(scores: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         mask = torch.where(mask, 0.0, -torch.inf)
     scores = scores + F.pad(mask, (0, columns - S))
     weights = scores.softmax(dim=-1)[..., :S].to(v.dtype)
-    if _wanted_weights is not None:
-        _wanted_weights.append(weights)
+    if wanted_weights is not None:
+        wanted_weights.append(weights)
     return (weights.reshape(B, KV, -1, S) @ v).reshape(B, H, T, -1)
 
 

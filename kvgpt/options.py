@@ -309,6 +309,8 @@ class Sampling(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Generating(Sampling, Shrinking, Compiling):
+    pace: Maybe[Annotated[float, Meta(ge=0.1, le=1e6)]] = None
+    """Slow down to this many tokens/s, to watch. The reported rates leave the waiting out."""
     cache: bool = True
     """--no-cache reads the whole text again for every token, to show what the cache buys."""
     context: Maybe[Count] = None
@@ -332,9 +334,7 @@ class GenerateOptions(Generating, Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(Shrinking, Data, Source):
-    """Measure a model through its cache: on the whole of some text, or on questions."""
-
+class Asking(Options):
     questions: Maybe[str] = None
     """JSON Lines or CSV. A row has an answer, a prompt or messages, and perhaps a context."""
     retrieval: bool = False
@@ -347,10 +347,16 @@ class EvalOptions(Shrinking, Data, Source):
     """For the facts of --retrieval."""
     max_new_tokens: Maybe[Count] = None
     """The longest reply to a question. Default: 24 tokens more than its answer."""
+    context: Maybe[Count] = None
+    """Tokens per window of --data. Default: the model's context, up to 1,024."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(Asking, Shrinking, Data, Source):
+    """Measure a model through its cache: on the whole of some text, or on questions."""
+
     dtype: DType | None = "float32"
     """16 bits are faster on a GPU, and move the loss a little."""
-    context: Maybe[Count] = None
-    """Tokens per window. Default: the model's context, up to 1,024."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -481,6 +487,55 @@ class ShrinkOptions(Data, Source):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DemoOptions(Hardware):
+    """Train a small model, watch its cache grow, and see what fewer KV heads buy."""
+
+    trained: Maybe[str] = None
+    """Watch this model, such as HuggingFaceTB/SmolLM2-135M, and train none."""
+    steps: Count = 700
+    tokens: Annotated[int, Meta(ge=1, le=100_000)] = 200
+    """To generate."""
+    pace: Annotated[float, Meta(ge=0.1, le=1e6)] = 15
+    """In tokens/s."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Looking(Shrinking):
+    layers: list[Natural] = field(default_factory=list)
+    """Default: the middle one."""
+    plot: Plot = "runs/look.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookOptions(Looking, Source):
+    """Draw what each head attends to, by the KV head that it shares, and which tokens are held."""
+
+    prompt: str = "The cache keeps a key and a value for every token that it reads."
+    prompt_file: Maybe[str] = None
+    """A UTF-8 file to read in its place; - is standard input."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvesOptions(Options):
+    """Overlay the loss curves of some runs, with their cache sizes."""
+
+    runs: Positional[list[str]] = field(default_factory=list)
+    """Run folders. Default: the six newest in runs/."""
+    plot: Plot = "runs/curves.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(Asking, Data, Loading, Hardware):
+    """Score several models, or cache settings, on the same text or questions, in one table."""
+
+    models: Positional[list[str]] = field(default_factory=list)
+    """Run folders, Hugging Face folders or Hub names. Default: the newest run."""
+    settings: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["whole"])
+    """Each is whole, int8, int4, or flags of eval joined by colons: keep=0.25:evict=keys."""
+    dtype: DType | None = "float32"
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckOptions(Shape):
     """Test every attention variant against the contract. --attention picks one."""
 
@@ -506,9 +561,14 @@ class CompareOptions(Experiment):
         default_factory=lambda: ["mha", "gqa", "mqa"]
     )
     """mha, gqa, mqa, window, int8, a name from VARIANTS, or all. Settings: gqa:n_kv_head=4."""
-    match_parameters: bool = False
+    match_parameters: bool = True
     """Widen or narrow each variant's MLP to the first one's parameter count."""
-    recall_steps: Count = 200
+    tune: bool = True
+    """Give each variant the best of three learning rates, by short pilot runs."""
+    recall_steps: Count = 500
+    longer: Annotated[int, Meta(ge=1, le=1000)] = 3
+    """Also train the recall test this many times as long, to see what is left of each gap."""
+    first_seed: Annotated[int, Meta(ge=0, le=10**9)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,14 @@ settings.load_profile("seeded")
 SHARED = ROOT.parent / "shared" / "data"
 TINY = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_kv_head": 2, "context": 32, "mlp_dim": 64}
 CPU = torch.device("cpu")
-SLOW_FILES = {"test_docs.py", "test_lab.py", "test_steering.py", "test_combinations.py"}
+SLOW_FILES = {
+    "test_docs.py",
+    "test_lab.py",
+    "test_looking.py",
+    "test_everywhere.py",
+    "test_steering.py",
+    "test_combinations.py",
+}
 
 
 def is_slow(item):

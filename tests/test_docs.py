@@ -15,10 +15,11 @@ EXPERIMENT = ["--config", "short.toml", "--steps", "20", "--seeds", "1", "--max-
 SHORTER = {
     "train": ["--steps", "50", "--val-tokens", "500", "--no-plot"],
     "bench": ["--n-layer", "1", "--n-embd", "64", "--contexts", "32", "--new-tokens", "2"],
-    "compare": [*EXPERIMENT, "--recall-steps", "2", "--no-compile"],
+    "compare": [*EXPERIMENT, "--recall-steps", "2", "--no-compile", "--no-tune"],
     "paper": EXPERIMENT,
     "convert": ["--calibration-tokens", "1024"],
     "rush": ["--chats", "1"],
+    "demo": ["--steps", "2", "--tokens", "2"],
 }
 
 

@@ -14,11 +14,12 @@ from kvgpt.batch.budget import Demand, divide, pool_bytes
 from kvgpt.batch.passes import into_passes, padded_rows
 from kvgpt.batch.requests import Request, parse_requests
 from kvgpt.batch.scheduler import Job, Scheduler
-from kvgpt.batch.stats import Stats
+from kvgpt.batch.stats import Stats, summary
 from kvgpt.cache.describe import growth, longest_that_matters
 from kvgpt.cache.kinds import sort_into_kinds
 from kvgpt.cache.paged import Pool
 from kvgpt.common.device import free_memory, peak_memory, require_memory
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.common.units import parse_bytes
@@ -38,6 +39,7 @@ from kvgpt.tokens.tokenizer import Tokenizer
 Result = dict[str, Any]
 
 
+@displayed(summary)
 def batch(
     model: GPT,
     tokenizer: Tokenizer,

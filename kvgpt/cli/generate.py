@@ -1,5 +1,6 @@
 """`kvgpt generate` as a person sees it: streamed text, the meter, and the chat loop."""
 
+import select
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,10 +23,11 @@ from kvgpt.options import GenerateOptions, Generating, parse_settings
 from kvgpt.tokens.tokenizer import Tokenizer
 
 CHAT_CONTEXT = 8192
+PASTE_SECONDS = 0.03
 CHAT_HELP = "Type a message. Ctrl-C stops a reply; /reset starts again; /quit or Ctrl-D ends."
 
 
-def _streaming(live: LiveText) -> Watcher:
+def streaming(live: LiveText) -> Watcher:
     def watch(report: Report, row: int, text: str) -> None:
         if row == 0:
             live.write(text)
@@ -47,7 +49,7 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
             return _chat(model, tokenizer, options, prompts, echo)
     prompts = prompts or [""]
     with LiveText(echo) as live:  # the first row streams; the others follow when all are done
-        stream, shown = _streaming(live), False
+        stream, shown = streaming(live), False
 
         def watch(report: Report, row: int, text: str) -> None:
             nonlocal shown
@@ -62,20 +64,35 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
     return report.as_json()
 
 
+def _more_was_pasted() -> bool:
+    """Nobody types a line this soon after the last. Where it cannot be told, the answer is no."""
+    with suppress(OSError):
+        return bool(select.select([sys.stdin], [], [], PASTE_SECONDS)[0])
+    return False
+
+
+def _read_message() -> str:
+    """A piped line is a message. At a keyboard, so is a passage that is pasted in."""
+    lines = [input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")]
+    with suppress(EOFError):
+        while sys.stdin.isatty() and _more_was_pasted():
+            lines.append(input())
+    return "\n".join(lines).replace("\r", "\n").strip()
+
+
 def _messages() -> Iterator[str]:
     if sys.stdin.isatty():
         note(CHAT_HELP)
         with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() line editing)
+            import readline  # it gives input() line editing
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste waits for Enter
     with suppress(EOFError):
-        while True:
-            asking = sys.stdin.isatty() and sys.stdout.isatty()
-            if (line := input("> " if asking else "").strip()) == "/quit":
-                return
-            if line == "/help":
+        while (message := _read_message()) != "/quit":
+            if message == "/help":
                 note(CHAT_HELP)
-            elif line:
-                yield line
+            elif message:
+                yield message
 
 
 def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> Report | None:
@@ -83,7 +100,7 @@ def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> 
     so_far = None
     interruptions = [KeyboardInterrupt] if stoppable else []
     with suppress(*interruptions), LiveText(echo) as live:
-        stream = _streaming(live)
+        stream = streaming(live)
 
         def watch(report: Report, row: int, text: str) -> None:
             nonlocal so_far

@@ -16,7 +16,7 @@ from kvgpt import ROOT, __version__
 from kvgpt import options as o
 from kvgpt.common.console import facts, note, printable, silence
 from kvgpt.common.errors import UserError
-from kvgpt.common.files import require_writable
+from kvgpt.common.files import read_text, require_writable
 from kvgpt.storage.hub import MANIFEST, newest_run
 from kvgpt.storage.manifest import read_manifest
 
@@ -26,7 +26,7 @@ Command = Callable[[list[str], bool], Result]  # (arguments, whether to print fo
 # Flags that take several values.
 LISTS = (
     "--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads",
-    "--lengths", "--shares", "--ways",
+    "--lengths", "--shares", "--ways", "--layers", "--settings",
 )  # fmt: skip
 FOR_EVERY_COMMAND = (
     "With --json, stdout is one JSON object. --variant-file FILE first runs a Python file of "
@@ -181,7 +181,38 @@ def _reporting(kind: type, module: str) -> Command:
     return command
 
 
+def _demo(args: list[str], show: bool) -> Result:
+    options = parse(o.DemoOptions, args)
+    from kvgpt.cli.demo import run_demo
+
+    return run_demo(options, show)
+
+
+def _score(args: list[str], show: bool) -> Result:
+    options = parse(o.ScoreOptions, args)
+    from kvgpt.cli.score import run_score
+
+    return run_score(replace(options, models=options.models or [_newest_run()]), show)
+
+
+def _look(args: list[str], show: bool) -> Result:
+    options = parse(o.LookOptions, args)
+    require_writable(Path(options.plot))
+    prompt = options.prompt
+    if options.prompt_file:
+        prompt = read_text(Path(options.prompt_file), stdin=options.prompt_file == "-")
+    from kvgpt.lab import look
+    from kvgpt.load import load_source
+
+    result = look.look(*load_source(options), prompt, **options.only(o.Looking))
+    if show:
+        print(look.show(result))
+    note(f"\nthe figure is {result['plot']}")
+    return result
+
+
 COMMANDS: dict[str, tuple[Command, str]] = {
+    "demo": (_demo, "see it all in a minute"),
     "train": (_train, "train a GPT, or fine-tune one"),
     "generate": (_generate, "generate text or chat, and watch the cache grow"),
     "eval": (_eval, "measure perplexity, or ask questions with known answers"),
@@ -189,6 +220,9 @@ COMMANDS: dict[str, tuple[Command, str]] = {
         _reporting(o.ShrinkOptions, "lab.shrink"),
         "plot what each way to shrink a cache costs",
     ),
+    "look": (_look, "draw what each head attends to"),
+    "curves": (_reporting(o.CurvesOptions, "lab.curves"), "overlay the loss curves of some runs"),
+    "score": (_score, "eval for several models or cache settings, in one table"),
     "export": (_export, "write a folder that transformers loads"),
     "size": (_size, "size any model's cache, and see how many chats fit"),
     "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),

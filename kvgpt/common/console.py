@@ -6,10 +6,13 @@ import re
 import sys
 import textwrap
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
+
+from kvgpt.common.display import in_notebook
 
 _quiet = ContextVar("quiet", default=False)
 _streaming: ContextVar["LiveText | None"] = ContextVar("streaming", default=None)
@@ -56,7 +59,8 @@ def note(text: str) -> None:
     elif not _quiet.get():
         try:
             lines = (_fill(line, sys.stderr) for line in printable(text).split("\n"))
-            print("\n".join(lines), file=sys.stderr, flush=True)
+            # A notebook would draw stderr in red, as if it were an error.
+            print("\n".join(lines), file=sys.stdout if in_notebook() else sys.stderr, flush=True)
         except OSError:  # nobody is listening any more, which is no reason to lose the work
             silence(sys.stderr)
 
@@ -80,15 +84,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in padded)
 
 
-def gauge(share: float, width: int = 12) -> str:
+def gauge(share: float, width: int = 20) -> str:
     filled = math.ceil(min(1, share) * width)
     return f"[{'#' * filled}{'.' * (width - filled)}]"
 
 
+def is_quiet() -> bool:
+    return _quiet.get()
+
+
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yield `advance(amount, status)`. A terminal gets a bar; a log gets a line now and then."""
-    if _quiet.get() or not sys.stderr.isatty():
+    """Yield `advance(amount, status)`. People get a bar; a log gets a line now and then."""
+    if _quiet.get() or not (sys.stderr.isatty() or in_notebook()):
         last = time.monotonic()
 
         def log(amount: int, status: str) -> None:
@@ -100,26 +108,23 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
 
         yield log
         return
-    from rich import progress as bars
-    from rich.console import Console
-    from rich.table import Column
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that with no ipywidgets, a notebook's bar is text
+        from tqdm.auto import tqdm
 
-    wide = _columns(sys.stderr) >= 80
-    columns = [
-        *[label, bars.BarColumn(20)] * wide,
-        bars.TaskProgressColumn(table_column=Column(min_width=4)),
-        bars.TimeRemainingColumn(table_column=Column(min_width=7)),
-        bars.TextColumn("{task.description}", markup=False, table_column=Column()),
-    ]  # fmt: skip
-    with bars.Progress(
-        *columns,  # type: ignore[arg-type]
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task("", total=total, completed=done)
-        yield lambda amount, status: bar.update(task, advance=amount, description=status)
+    layout = (
+        "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}" if total else "{desc}{postfix}"
+    )
+    with tqdm(
+        desc=label, total=total, initial=done, leave=False, bar_format=layout, mininterval=0.25,
+        dynamic_ncols=not in_notebook(),
+    ) as bar:  # fmt: skip
+
+        def advance(amount: int, status: str) -> None:
+            bar.set_postfix_str(status, refresh=False)
+            bar.update(amount)
+
+        yield advance
 
 
 class LiveText:

@@ -15,20 +15,27 @@ STYLE = {
 
 
 @contextmanager
-def figure(
-    path: Path, panels: int, title: str = "", width: float = 6, height: float = 4, **grid: Any
-) -> Iterator[list[Any]]:
-    """Yield a row of axes, and then save them to `path`."""
+def page(path: Path, title: str, size: tuple[float, float]) -> Iterator[Any]:
+    """Yield an empty figure, and then save it to `path`."""
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        page = Figure(figsize=(width * panels, height), layout="constrained")
-        yield list(page.subplots(1, panels, squeeze=False, **grid)[0])
+        sheet = Figure(figsize=size, layout="constrained")
+        yield sheet
         if title:
-            page.suptitle(title)
+            sheet.suptitle(title)
         with atomic(path) as scratch:
-            page.savefig(scratch, dpi=110)
+            sheet.savefig(scratch, dpi=110)
+
+
+@contextmanager
+def figure(
+    path: Path, panels: int, title: str = "", width: float = 6, height: float = 4, **grid: Any
+) -> Iterator[list[Any]]:
+    """Likewise, a row of axes."""
+    with page(path, title, (width * panels, height)) as sheet:
+        yield list(sheet.subplots(1, panels, squeeze=False, **grid)[0])
 
 
 def log_axis(axis: Any, ticks: list[Any] | None = None) -> None:

@@ -7,6 +7,7 @@ from kvgpt.cache.describe import as_mha, describe, number_bytes, row_bytes
 from kvgpt.cache.layout import growth_rows
 from kvgpt.common.console import facts, gauge
 from kvgpt.common.device import device_name, dtype_name, peak_memory
+from kvgpt.common.display import html_facts
 from kvgpt.common.units import counted, format_bytes
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.session import Session
@@ -14,8 +15,11 @@ from kvgpt.eviction.policies import DEFAULT
 from kvgpt.fast.coverage import path_rows
 from kvgpt.storage.weights import weight_bytes
 
+SHOWN_TEXT = 600  # characters
+CHAT_BAR = 256  # the tokens that a chat's bar spans at first
 
-@dataclass
+
+@dataclass(repr=False)
 class Report:
     session: InitVar[Session]  # it is not kept, because its recordings and cache are large
     completions: list[Completion]
@@ -29,6 +33,7 @@ class Report:
     prompt_tokens_dropped: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)  # as Evictor.gaps gives them
     cuts: int = 0
+    is_chat: bool = False
 
     @property
     def context_restarts(self) -> int:
@@ -78,9 +83,15 @@ class Report:
         return self.decode_tokens / max(self.decode_seconds, 1e-9)
 
     def meter(self) -> str:
-        used, allocated = self.cache_bytes_used, self.cache_bytes_allocated
-        sizes = f"{format_bytes(used)} of {format_bytes(allocated)}"
-        cache = f"cache {gauge(used / max(1, allocated))} {sizes}" if self.has_cache else "no cache"
+        used, full = self.cache_bytes_used, self.cache_bytes_allocated
+        sizes = f"{format_bytes(used)} of {format_bytes(full)}"
+        if self.is_chat:  # it has room for far more than it is likely to use, so the bar zooms in
+            scale = self.row_bytes(CHAT_BAR)
+            while 0 < scale < min(used, full):
+                scale *= 4
+            if 0 < scale < full:
+                full, sizes = scale, f"{sizes} (the bar is {format_bytes(scale)})"
+        cache = f"cache {gauge(used / max(1, full))} {sizes}" if self.has_cache else "no cache"
         tokens = sum(len(row.tokens) - row.prompt_length for row in self.completions)
         rate = f"{self.decode_tokens_per_second:,.0f} tokens/s"
         return f"{tokens:,} tokens | {cache} | {rate}"
@@ -115,6 +126,17 @@ class Report:
         }
 
     def __str__(self) -> str:
+        return facts(self.rows())
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.meter()}>"
+
+    def _repr_html_(self) -> str:
+        """For Jupyter."""
+        texts = [("text", row.text[:SHOWN_TEXT]) for row in self.completions[:3]]
+        return html_facts([*texts, *self.rows()])
+
+    def rows(self) -> list[tuple[str, str]]:
         r = self.as_json()
         mha, ours = r["mha_bytes_per_token"], r["cache_bytes_per_token"]
         saving = f"{mha / ours:.1f}x smaller than" if 0 < ours < mha else "no smaller than"
@@ -146,4 +168,4 @@ class Report:
         if self.context_restarts:
             times = counted(self.context_restarts, "time")
             rows.append(("context", f"filled {times}; each time its newer half was kept"))
-        return facts(rows)
+        return rows

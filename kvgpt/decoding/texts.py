@@ -4,6 +4,7 @@ To read a token from a GPU, Python must wait for it. So tokens stay on the devic
 several steps, and are then read together. On a CPU, a burst is one step.
 """
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from kvgpt.common.device import clock
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.context import last_tokens, newer_half
+from kvgpt.decoding.notebook import meter_in_a_notebook
 from kvgpt.decoding.report import Report
 from kvgpt.decoding.session import Session
 
@@ -29,7 +31,7 @@ class Texts:
         prepared: bool = False,
     ) -> None:
         """If the rows are `prepared`, each already holds the start of its prompt."""
-        self.session, self.watch = session, watch
+        self.session, self.watch = session, watch or meter_in_a_notebook()
         tokenizer, options, context = session.tokenizer, session.options, session.context
         self.rows = [
             Completion(prompt, tokenizer, options, sample, is_reply)
@@ -41,6 +43,7 @@ class Texts:
         if not prepared and (len(self.rows) > 1 or not session.cached):
             session.cached = [[] for _ in self.rows]
         self.report = Report(session, self.rows, session.cached)
+        self.report.is_chat = is_reply
         self.report.prompt_tokens_dropped = sum(max(0, len(x) - context) for x in prompts)
 
         self.finished = False
@@ -50,14 +53,15 @@ class Texts:
         self.planned = False  # whether this burst's positions and random numbers are ready
         stepper = session.runner.stepper
         self.earlier_warmup = stepper.warmup_seconds if session.tokens_read else 0.0
+        self.waited, self.last_token = 0.0, time.monotonic()
         self.started = self.now()
 
     def now(self) -> float:
-        """A clock that stands still during warm-up."""
+        """A clock that stands still during warm-up, and while --pace waits."""
         self.report.warmup_seconds = (
             self.session.runner.stepper.warmup_seconds - self.earlier_warmup
         )
-        return clock(self.session.device) - self.report.warmup_seconds
+        return clock(self.session.device) - self.report.warmup_seconds - self.waited
 
     def plan_burst(self) -> None:
         """Send the device what the next few steps need, unless that has been done."""
@@ -130,15 +134,24 @@ class Texts:
             self.prefilling, self.started = False, self.now()
 
     def deliver(self, index: int, ids: list[int]) -> None:
-        row = self.rows[index]
+        row, first_live = self.rows[index], self.live.index(True) if any(self.live) else 0
         for token in ids:
             if row.finish_reason:
                 break
+            if index == first_live and self.session.options.pace:
+                self.wait(1 / self.session.options.pace)
             text = row.add(token)
             if not self.prefilling:
                 self.report.decode_tokens += 1
             if self.watch:
                 self.watch(self.report, index, text)
+
+    def wait(self, seconds: float) -> None:
+        """Until this long after the last token."""
+        start = time.monotonic()
+        time.sleep(max(0.0, self.last_token + seconds - start))
+        self.last_token = time.monotonic()
+        self.waited += self.last_token - start
 
     def rows_at_the_limit(self) -> list[int]:
         """Those whose newest token has no room in the context. A burst ends where one fills it."""

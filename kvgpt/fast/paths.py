@@ -43,6 +43,10 @@ def _kernels_marker() -> Path:
     return cache_dir() / f"compiled-{cpu.fingerprint():x}"
 
 
+def cpu_kernels_are_compiled() -> bool:
+    return _kernels_marker().exists()
+
+
 def load_cpu_kernels() -> None:
     importlib.import_module("kvgpt.fast.cpu.replay")
     with suppress(OSError):
@@ -72,8 +76,8 @@ def choose_paths(
     gain = steps * (layers * 3e-4 + read / 2e10) - layers * 0.01 - 0.6
     for attn in caching(model):  # and once, on a long prompt's attention
         gain += prompt * min(prompt, attn.window or prompt) * model.config.n_embd * 8e-12
-    if force or paged or gain > (0 if _kernels_marker().exists() else 10):
-        if not _kernels_marker().exists():  # said now, before any text is streamed
+    if force or paged or gain > (0 if cpu_kernels_are_compiled() else 10):
+        if not cpu_kernels_are_compiled():  # said now, before any text is streamed
             note("compiling the CPU kernels, once for this machine")
         return [CPU_GRAPH, PLAIN]
     if gain > 0:

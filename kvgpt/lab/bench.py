@@ -22,6 +22,7 @@ from kvgpt.common.device import (
     require_memory,
     reset_peak_memory,
 )
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.plots import figure, log_axis
 from kvgpt.common.units import format_bytes
@@ -59,6 +60,10 @@ def bandwidth(device: torch.device) -> float:
     return best
 
 
+def unwatched(*_: Any) -> None:
+    """A timed run shows no meter, even in a notebook."""
+
+
 def timed_compile(asked: bool | None, device: torch.device) -> bool | None:
     """`compile` for timings that are set side by side, which must all be on one path.
 
@@ -76,7 +81,7 @@ def rates(model: GPT, context: int, rows: int, new_tokens: int, **settings: Any)
     )
     prompt = "".join(random.Random(0).choices("abcdefghij ", k=context))
     report = generate(
-        model, Tokenizer(), prompt, max_new_tokens=new_tokens + 1, num_samples=rows,
+        model, Tokenizer(), prompt, unwatched, max_new_tokens=new_tokens + 1, num_samples=rows,
         ignore_eos=True, seed=0, **settings,
     )  # fmt: skip
     # Embeddings are looked up and not read whole, unless they make the logits too.
@@ -111,10 +116,11 @@ class Decoder:
     def rate(self) -> float:
         for row in range(len(self.prompts)):
             self.restore(row)
-        texts = Texts(self.session, self.prompts, prepared=True)
+        texts = Texts(self.session, self.prompts, unwatched, prepared=True)
         return generation_loop(self.session, texts).decode_tokens_per_second
 
 
+@displayed(lambda result: show(result))
 def bench(options: BenchOptions) -> dict[str, Any]:
     options = replace(options, contexts=[options.context]) if options.context else options
     device = choose_device(options.device)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvgpt.common.device import choose_device
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.fast.coverage import in_words
@@ -24,6 +25,7 @@ from kvgpt.variants.registry import make_config, methods
 SHAPE = {"n_layer": 4, "n_embd": 48, "n_head": 6, "n_kv_head": 2, "head_dim": 16, "context": 64}
 
 
+@displayed(lambda result: show(result))
 @leaving_no_trace()
 def check(options: CheckOptions) -> dict[str, Any]:
     device, shape = choose_device(options.device), options.shape()

@@ -1,31 +1,39 @@
 """`kvgpt compare`: train variants on equal terms, and set their quality beside their cost."""
 
+import math
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import mean
+from typing import Any, NamedTuple
 
 from kvgpt.cache.describe import growth, measure, token_bytes
 from kvgpt.cache.layout import kv_head_choices
-from kvgpt.common.console import table
 from kvgpt.common.device import choose_device, choose_dtype, device_name, dtype_name
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import write_json
-from kvgpt.common.plots import figure
+from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.common.units import counted
 from kvgpt.data.corpus import prepare
 from kvgpt.data.vocabulary import choose_tokenizer
 from kvgpt.evaluate import evaluate
 from kvgpt.lab.bench import rates, timed_compile
+from kvgpt.lab.compare_report import LONG, ROWS, SHORT, plot, show
 from kvgpt.lab.notebook import Notebook, difference, spread
-from kvgpt.lab.recall import CHANCE, recall
+from kvgpt.lab.recall import FACTS, recall, small_design
 from kvgpt.load import load
 from kvgpt.model import GPT, VARIANTS, GPTConfig
 from kvgpt.options import CompareOptions, TrainOptions, parse_settings
 from kvgpt.storage.weights import count_parameters, random_model, skeleton
-from kvgpt.training.setup import fresh_config
+from kvgpt.training.setup import FRESH_LR, fresh_config
 
-SHORT, LONG, ROWS = 128, 4096, 8  # where the rates are measured
+RATE_FACTORS = (1.0, 0.5, 2.0)  # each variant gets the best of these in a short pilot
+PILOT_SEED = 2**31
+RECALL_RATE = 0.02
+LONGER_SEEDS = 2
+
+__all__ = ["compare", "show"]
 
 
 def presets(base: GPTConfig) -> dict[str, dict[str, Any]]:
@@ -56,149 +64,142 @@ def _best_rates(model: GPT, context: int, int8: bool, fast: bool | None) -> dict
     return runs[0] | {key: max(run[key] for run in runs) for key in speeds}
 
 
-def compare(options: CompareOptions) -> dict[str, Any]:
-    notebook = Notebook("compare", options)
-    base, device = notebook.base, choose_device(options.device)
-    dtype, tokenizer = choose_dtype(options.dtype, device), choose_tokenizer(base.tokenizer, base)
-    known = presets(fresh_config(base, tokenizer))
+class Plan(NamedTuple):
+    shape: dict[str, Any]
+    config: GPTConfig
+    for_recall: GPTConfig
+    int8: bool
 
-    def configure(shape: dict[str, Any]) -> tuple[GPTConfig, int]:
-        config = fresh_config(replace(base, architecture=shape), tokenizer)
-        return config, count_parameters(skeleton(config))
 
-    plans: dict[str, tuple[dict[str, Any], bool]] = {}
+def _matched(config: GPTConfig, other: GPTConfig) -> GPTConfig:
+    """With its MLPs resized, so that it has about as many parameters as the other."""
+    wider = replace(config, mlp_dim=config.mlp_dim + 1)
+    count, more, wanted = (count_parameters(skeleton(x)) for x in (config, wider, other))
+    units = 8 * round((wanted - count) / (more - count) / 8)
+    return replace(config, mlp_dim=max(8, config.mlp_dim + units))
+
+
+def _plans(options: CompareOptions, base: TrainOptions) -> dict[str, Plan]:
+    """All are built here, so that a mistake is found before any training."""
+    tokenizer = choose_tokenizer(base.tokenizer, base)
+    usual = fresh_config(base, tokenizer)
+    known, plans = presets(usual), dict[str, Plan]()
     for spec in (s for item in options.variants for s in (known if item == "all" else [item])):
         name, _, extra = spec.partition(":")
         if name.lower() not in known and name not in known:
             raise UserError(f"there is no variant {name!r}: choose from {', '.join(known)}, or all")
         shape = base.shape() | known.get(name, known.get(name.lower(), {}))
-        shape |= parse_settings(extra.split(":") if extra else [])
-        int8 = bool(shape.pop("int8", False))
-        config, count = configure(shape)  # so that a mistake is found before any training
-        if options.match_parameters and plans:  # make up the difference in the MLPs
-            per_unit = configure(shape | {"mlp_dim": config.mlp_dim + 1})[1] - count
-            missing = configure(next(iter(plans.values()))[0])[1] - count
-            shape["mlp_dim"] = max(8, config.mlp_dim + 8 * round(missing / per_unit / 8))
-        plans[spec] = shape, int8
+        own = parse_settings(extra.split(":") if extra else [])
+        int8 = bool((shape := shape | own).pop("int8", False))
+        config = fresh_config(replace(base, architecture=shape), tokenizer)
+        small = small_design(config, usual)
+        # A variant that names its own size is meant to differ in that.
+        if options.match_parameters and plans and not own.keys() & {"mlp_dim", "n_embd", "n_layer"}:
+            first = next(iter(plans.values()))
+            config, small = _matched(config, first.config), _matched(small, first.for_recall)
+            shape["mlp_dim"] = config.mlp_dim
+        for each in (config, small):
+            skeleton(each)
+        plans[spec] = Plan(shape, config, small, int8)
+    return plans
 
-    rows: list[dict[str, Any]] = []
-    for name, (shape, int8) in plans.items():
-        (config, count), losses, recalls = configure(shape), [], []
-        for seed in range(options.seeds):
-            label = f"{name}, seed {seed}"
-            run = notebook.train(label, architecture=shape, seed=seed)
+
+def _seeds(options: CompareOptions) -> range:
+    return range(options.first_seed, options.first_seed + options.seeds)
+
+
+def _text(notebook: Notebook, options: CompareOptions, name: str, plan: Plan) -> dict[str, Any]:
+    base = notebook.base
+
+    def at(factor: float) -> dict[str, Any]:
+        muon, adam = base.muon_lr or FRESH_LR[0], base.adam_lr or FRESH_LR[1]
+        return {"architecture": plan.shape, "muon_lr": factor * muon, "adam_lr": factor * adam}
+
+    def pilot(factor: float) -> float:
+        short = {"steps": max(1, (base.steps or 1000) // 3), "val_tokens": base.val_tokens // 8 + 1}
+        label = f"a pilot of {name}, at {factor:g} times the rate"
+        try:
+            return float(notebook.train(label, seed=PILOT_SEED, **at(factor), **short)["val_loss"])
+        except UserError:  # a high rate can diverge, which only rules it out
+            if factor <= 1:
+                raise
+            return math.inf
+
+    factor = min(RATE_FACTORS, key=pilot) if options.tune else 1.0
+    losses = []
+    for seed in _seeds(options):
+        run = notebook.train(f"{name}, seed {seed}", seed=seed, **at(factor))
+        loss = run["val_loss"]
+        if plan.int8:
             rescore = partial(_val_loss_in_8_bits, run["out"], base)
-            losses.append(
-                notebook.once(f"scoring {label}", run["out"], rescore) if int8 else run["val_loss"]
-            )
-            task = partial(recall, config, options.recall_steps, seed, int8, device)
-            key = [asdict(config), options.recall_steps, seed, int8]
-            recalls.append(notebook.once(f"recall of {label}", key, task))
-        model = random_model(replace(config, context=LONG + 256), device, dtype)
-        row = {
-            "name": name,
-            "parameters": count,
-            "val_loss": spread(losses),
-            "recall": spread(recalls),
-        }
-        row["cache_bytes_per_token"] = token_bytes(model, 8 * int8)
-        row["cache_growth"] = growth(model, 8 * int8)
-        row["chats_per_gb"] = 10**9 // max(1, measure(model, 1, LONG, 8 * int8))
-        for length, context in (("short", SHORT), ("long", LONG)):
-            fast = timed_compile(options.compile, device)
-            timing = partial(_best_rates, model, context, int8, fast)
-            key = [asdict(config), int8, context]
-            row[length] = notebook.once(f"timing {name} at {context:,} tokens", key, timing)
-        for key_name in ("val_loss", "recall"):
-            row[f"{key_name}_difference"] = difference(row[key_name], (rows or [row])[0][key_name])  # type: ignore[arg-type]
+            loss = notebook.once(f"scoring {name}, seed {seed}", run["out"], rescore)
+        losses.append(loss)
+    return {"val_loss": spread(losses), "rate_factor": factor, "steps": run["step"]}
+
+
+def _recall(notebook: Notebook, options: CompareOptions, name: str, plan: Plan) -> dict[str, Any]:
+    device, steps = choose_device(options.device), options.recall_steps
+
+    def curve(steps: int, factor: float, seed: int) -> list[float]:
+        settings = steps, factor * RECALL_RATE, seed, plan.int8
+        label = f"recall of {name}, seed {seed}, {steps:,} steps at {factor:g} times the rate"
+        task = partial(recall, plan.for_recall, *settings, device)
+        return notebook.once(label, [asdict(plan.for_recall), settings], task)
+
+    factor = 1.0
+    if options.tune:
+        factor = max(RATE_FACTORS, key=lambda x: mean(curve(-(-steps // 2), x, PILOT_SEED)))
+    curves = [curve(steps, factor, seed) for seed in _seeds(options)]
+    again = _seeds(options)[:LONGER_SEEDS] if options.longer > 1 else []
+    longer = [mean(curve(steps * options.longer, factor, seed)) for seed in again]
+    return {
+        "recall": spread(list(map(mean, curves))),
+        "recall_by_facts": [
+            {"facts": facts} | spread(list(shares))
+            for facts, shares in zip(FACTS, zip(*curves, strict=True), strict=True)
+        ],
+        "recall_longer": spread(longer) if longer else None,
+        "recall_rate_factor": factor,
+    }
+
+
+def _cost(notebook: Notebook, options: CompareOptions, name: str, plan: Plan) -> dict[str, Any]:
+    device, bits = choose_device(options.device), 8 * plan.int8
+    dtype = choose_dtype(options.dtype, device)
+    model = random_model(replace(plan.config, context=LONG + 256), device, dtype)
+    row: dict[str, Any] = {
+        "cache_bytes_per_token": token_bytes(model, bits),
+        "cache_growth": growth(model, bits),
+        "cache_bytes_per_chat": measure(model, 1, LONG, bits),
+        "chats_per_gb": 10**9 // max(1, measure(model, 1, LONG, bits)),
+    }
+    for length, context in (("short", SHORT), ("long", LONG)):
+        fast = timed_compile(options.compile, device)
+        timing = partial(_best_rates, model, context, plan.int8, fast)
+        key = [asdict(plan.config), plan.int8, context]
+        row[length] = notebook.once(f"timing {name} at {context:,} tokens", key, timing)
+    return row
+
+
+@displayed(show)
+@leaving_no_trace()
+def compare(options: CompareOptions) -> dict[str, Any]:
+    notebook, device = Notebook("compare", options), choose_device(options.device)
+    rows: list[dict[str, Any]] = []
+    for name, plan in _plans(options, notebook.base).items():
+        row: dict[str, Any] = {"name": name, "parameters": count_parameters(skeleton(plan.config))}
+        for part in (_text, _recall, _cost):
+            row |= part(notebook, options, name, plan)
         rows.append(row)
+        for key in ("val_loss", "recall"):
+            row[f"{key}_difference"] = difference(row[key], rows[0][key])
 
     title = (
-        f"{run['step']:,} steps, {counted(options.seeds, 'seed')}; "
-        f"{device_name(device)}, {dtype_name(dtype)}"
+        f"{rows[0]['steps']:,} steps, {counted(options.seeds, 'seed')}; "
+        f"{device_name(device)}, {dtype_name(choose_dtype(options.dtype, device))}"
     )
-    result = {"title": title, "rows": rows, "plot": str(notebook.folder / "compare.png")}
-    _plot(rows, title, notebook.folder / "compare.png")
+    path = notebook.folder / "compare.png"
+    result = {"title": title, "rows": rows, "longer": options.longer, "plot": str(path)}
+    plot(rows, title, path)
     write_json(notebook.folder / "compare.json", result)
     return result
-
-
-def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    names, colours = [row["name"] for row in rows], [f"C{i}" for i in range(len(rows))]
-    with figure(path, 4, title, width=3, height=1.5 + 0.4 * len(rows), sharey=True) as panels:
-        loss, memory, chats, speed = panels
-        for axes, key, factor in ((loss, "val_loss", 1), (memory, "recall", 100)):
-            for y, (row, colour) in enumerate(zip(rows, colours, strict=True)):
-                axes.plot(
-                    [factor * row[key][end] for end in ("min", "max")], [y, y], "|-", color=colour
-                )
-                axes.plot(factor * row[key]["mean"], y, "o", color=colour, markersize=8)
-        loss.set(title="validation loss\n(lower is better)", xlabel="mean and range over seeds")
-        memory.set(
-            title="long-range recall\n(higher is better)",
-            xlabel="% right; dotted: chance",
-            xlim=(0, 105),
-        )
-        memory.axvline(100 * CHANCE, color="gray", linestyle=":")
-        for axes, values in (
-            (chats, [row["chats_per_gb"] for row in rows]),
-            (speed, [row["long"]["decode_tokens_per_second"] for row in rows]),
-        ):
-            axes.bar_label(
-                axes.barh(range(len(rows)), values, color=colours), fmt="{:,.0f}", padding=3
-            )
-            axes.set(xlim=(0, 1.35 * max(*values, 1)), xticks=[])
-        counts = [max(1, row["chats_per_gb"]) for row in rows]
-        chats.set(title=f"chats per GB\nat {LONG:,} tokens", xlabel="log scale", xscale="log")
-        chats.set(xlim=(min(counts) / 3, max(counts) * 9), xticks=[])
-        chats.minorticks_off()
-        speed.set(title=f"decode tokens/s\n{ROWS} rows of {LONG:,} tokens")
-        loss.set(yticks=range(len(rows)), yticklabels=names)
-        loss.invert_yaxis()
-
-
-def show(result: dict[str, Any]) -> str:
-    def against_first(row: dict[str, Any], key: str, style: str) -> str:
-        x, gap = row[key], row[f"{key}_difference"]
-        verdict = "no difference" if gap is None else f"{gap:+{style}}"
-        verdict = "one seed: unknown" if len(x["seeds"]) == 1 else verdict
-        text = f"{x['mean']:{style}} ± {(x['max'] - x['min']) / 2:{style}}"
-        return text if row is result["rows"][0] else f"{text} ({verdict})"
-
-    def per_token(row: dict[str, Any]) -> str:
-        most = row["cache_growth"]["windows"]
-        return f"{row['cache_bytes_per_token']:,}" + (f" ({most:,} in windows)" if most else "")
-
-    def both(row: dict[str, Any], phase: str) -> str:
-        return " / ".join(f"{row[n][f'{phase}_tokens_per_second']:,.0f}" for n in ("short", "long"))
-
-    header = [
-        "",
-        "validation loss",
-        "recall",
-        "parameters",
-        "cache/token",
-        "fixed",
-        "chats/GB",
-        "prefill/s",
-        "decode/s",
-    ]
-    rows = [
-        [
-            r["name"],
-            against_first(r, "val_loss", ".3f"),
-            against_first(r, "recall", ".0%"),
-            f"{r['parameters']:,}",
-            per_token(r),
-            f"{r['cache_growth']['fixed']:,}",
-            f"{r['chats_per_gb']:,}",
-            both(r, "prefill"),
-            both(r, "decode"),
-        ]
-        for r in result["rows"]
-    ]
-    legend = (
-        f"± is half the range over seeds; brackets compare with the first row. Rates are at "
-        f"{SHORT} / {LONG:,} tokens, and chats have {LONG:,}."
-    )
-    return f"{result['title']}\n\n{table(header, rows)}\n\n{legend}"

@@ -9,6 +9,7 @@ from typing import Any
 from kvgpt.common import samples
 from kvgpt.common.console import note, quiet, table
 from kvgpt.common.device import device_name, dtype_name
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.plots import figure, log_axis
 from kvgpt.common.units import format_bytes
@@ -108,6 +109,7 @@ def measure_way(
     }
 
 
+@displayed(lambda result: show(result))
 def shrink(options: ShrinkOptions) -> dict[str, Any]:
     require_effect(options)
     families = ["int8", "int4", "window", "sinks", *POLICIES, "reread+int4", "convert"]

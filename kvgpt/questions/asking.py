@@ -9,6 +9,7 @@ import torch
 
 from kvgpt.cache.describe import measure
 from kvgpt.common.console import facts, progress, table
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.prefix import common_prefix
 from kvgpt.common.tidy import leaving_no_trace
@@ -76,6 +77,7 @@ def _is_right(question: Question, reply: str) -> bool:
     return any(answer.casefold() in reply.casefold() for answer in question.answers)
 
 
+@displayed(lambda result: show(result))
 def ask(
     model: GPT, tokenizer: Tokenizer, /, rows: list[dict[str, Any]], **settings: Any
 ) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvgpt.common import samples
 from kvgpt.common.console import table
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.data.corpus import prepare
 from kvgpt.decoding.context import context_limit
@@ -76,6 +77,7 @@ def filler_from(data: Data, tokenizer: Tokenizer) -> list[int] | None:
     return list(text.windows([0], min(len(text), MOST_FILLER))[0].tolist())
 
 
+@displayed(lambda result: show_retrieval(result))
 def retrieval(
     model: GPT,
     tokenizer: Tokenizer,

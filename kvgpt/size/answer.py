@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from kvgpt.cache.layout import Layout, head_kind, kv_head_choices
+from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_json
 from kvgpt.common.gpus import GPUS
 from kvgpt.common.units import parse_bytes
 from kvgpt.options import SizeOptions, build, converted
 from kvgpt.size.configs import read_layout
+from kvgpt.size.words import describe
 from kvgpt.storage.hub import MANIFEST, locate
 from kvgpt.storage.manifest import read_manifest
 
@@ -73,6 +75,7 @@ def _run_layout(folder: Path) -> Layout:
     )
 
 
+@displayed(describe)
 def size(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """What `kvgpt size --json` prints. `settings` are its flags, such as tokens=32_000."""
     options = build(SizeOptions, settings)

@@ -10,11 +10,18 @@ import torch
 from kvgpt.cache.layout import growth_rows
 from kvgpt.common.console import facts
 from kvgpt.common.device import device_name
-from kvgpt.common.files import atomic
+from kvgpt.common.files import atomic, parse_object
 from kvgpt.common.gpus import peak_flops
 from kvgpt.common.units import format_bytes
 from kvgpt.model import GPT
 from kvgpt.storage.weights import count_parameters
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Its whole lines. A kill or a full disk can cut one short."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    whole = (line for line in lines if line.endswith("}") and line.count("{") == 1)
+    return [parse_object(line, path) for line in whole]
 
 
 class Metrics:
@@ -22,11 +29,9 @@ class Metrics:
 
     def __init__(self, folder: Path | None, step: int) -> None:
         self.path = folder / "metrics.jsonl" if folder else None  # only one process writes
-        lines = self.path.read_text().splitlines() if self.path and self.path.exists() else []
-        whole = (line for line in lines if line.endswith("}") and line.count("{") == 1)
-        rows = [json.loads(line) for line in whole]  # a kill or a full disk can cut one
+        rows = read_metrics(self.path) if self.path else []
         self.rows = [row for row in rows if row["step"] <= step]
-        if self.path and lines:
+        if self.path and self.path.exists():
             with atomic(self.path) as scratch:
                 scratch.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
 

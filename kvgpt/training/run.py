@@ -13,6 +13,7 @@ from torch import Tensor
 from kvgpt.cache.describe import attention_kind, growth, token_bytes
 from kvgpt.common.console import note, progress
 from kvgpt.common.device import choose_dtype, clock, device_name, dtype_name, peak_memory
+from kvgpt.common.display import Shown, in_notebook
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace, training_on
 from kvgpt.data.corpus import prepare, training_batch
@@ -217,3 +218,5 @@ class Run:
             note(f"to go on: kvgpt train --out {self.folder} --resume")
         elif self.options.plot:
             self.metrics.plot(self.folder / "loss.png")
+        if in_notebook():
+            self.result = Shown(self.result, f"saved in {self.folder}", self.folder / "loss.png")

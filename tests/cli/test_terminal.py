@@ -2,6 +2,11 @@
 
 import io
 import json
+import os
+import re
+import select
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +15,10 @@ from conftest import process, tiny
 from kvgpt import ROOT
 from kvgpt.common import console
 from kvgpt.decoding.completion import Completion
+from kvgpt.decoding.session import Session
+from kvgpt.decoding.texts import Texts
+from kvgpt.generate import decode_step, generation_loop
+from kvgpt.options import Generating
 from kvgpt.storage import checkpoint
 from kvgpt.tokens.tokenizer import Tokenizer, train_bpe
 
@@ -40,6 +49,34 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(kvgpt, chat, monkeypatch):
     code, out, err = kvgpt(*chat, "--json")
     assert (code, [len(row["token_ids"]) for row in json.loads(out)["completions"]]) == (0, [3, 6])
     assert err.index("stopped") < err.rindex("/reset") < err.index("cut by --max-new-tokens")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
+@pytest.mark.parametrize("paste", ["\x1b[200~one\r\rtwo\x1b[201~\r", "one\r\rtwo\r"])
+def test_a_pasted_passage_is_one_message_and_the_bar_shows_its_growth(chat, paste):
+    import pty
+
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "kvgpt", *map(str, chat)]
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    environment = os.environ | {"TERM": "xterm", "PYTHONPATH": str(ROOT)}
+    seen = ""
+    with subprocess.Popen(command, env=environment, **streams) as child:
+        for wanted, typed in [(r"Ctrl-D ends[\s\S]*> ", paste), (r"reused[\s\S]*> ", "/quit\r")]:
+            while not re.search(wanted, seen):
+                assert select.select([ours], [], [], 60)[0], seen
+                seen += os.read(ours, 9999).decode(errors="replace")
+            os.write(ours, typed.encode())
+        assert child.wait(60) == 0
+    assert re.findall(r"read (\d+), reused", seen) == ["9"]
+
+
+def test_a_chat_s_bar_zooms_in():
+    model, options = tiny(context=8192), Generating(max_new_tokens=2)
+    session = Session(model, Tokenizer(), options, 1, 8192, decode_step)
+    reports = (Texts(session, [[7] * n], is_reply=True) for n in (60, 200, 600))
+    bars = [generation_loop(session, texts).meter().count("#") for texts in reports]
+    assert bars == [5, 16, 12]
 
 
 def test_a_piped_prompt_is_read_as_a_file_is(run):

@@ -6,8 +6,8 @@ import torch
 from conftest import CPU, tiny
 
 from kvgpt import model as m
-from kvgpt.lab import check, compare, notebook
-from kvgpt.lab.recall import examples, recall
+from kvgpt.lab import check, compare, compare_report, notebook
+from kvgpt.lab.recall import examples, recall, small_design
 from kvgpt.options import CheckOptions
 from kvgpt.size import size
 from kvgpt.storage import checkpoint
@@ -118,16 +118,39 @@ def test_a_flag_that_one_variant_cannot_take_is_not_called_a_bug(kvgpt):
 
 
 def test_recall_answers_are_the_planted_values():
-    tokens, answers = examples(4, 64, torch.manual_seed(0))
+    tokens, answers = examples(4, 16, torch.manual_seed(0))
     for row, expected in zip(tokens.tolist(), answers.tolist(), strict=True):
-        facts = dict(divmod(token, 8) for token in row[:16] if token < 64)
-        assert [facts[question - 64] for question in row[-8:]] == expected
+        facts, questions = (
+            dict(divmod(x, 257) for x in row[:16]),
+            [divmod(x, 257) for x in row[16:]],
+        )
+        assert [facts[key] for key, _ in questions] == expected
+        assert (len(facts), {value for _, value in questions}) == (16, {256})
 
 
-def test_recall_shows_what_a_window_forgets():
-    shape = {"n_layer": 1, "n_embd": 64, "context": 32}
-    assert recall(m.GPTConfig(**shape), 300, 0, False, CPU) > 0.9
-    assert recall(m.GPTConfig(**shape, window=8), 300, 0, False, CPU) < 0.2
+def test_recall_shows_what_fewer_heads_and_a_window_lose():
+    base = m.GPTConfig(n_layer=2, n_head=8, context=128)
+    mha, mqa, window = (
+        recall(small_design(replace(base, **changes), base), 400, 0.02, 7, False, CPU)
+        for changes in ({}, {"n_kv_head": 1}, {"window": 8})
+    )
+    assert mha[0] > 0.9 > mha[-1]
+    assert sum(mha) / 5 > sum(mqa) / 5 + 0.1
+    assert window[0] > 0.7 > 0.05 > window[-1]
+
+
+def test_a_baseline_at_chance_or_the_ceiling_tells_nothing():
+    def verdict(first, other):
+        rows = [{"recall": notebook.spread([x, x + 0.001])} for x in (first, other)]
+        rows[1]["recall_difference"] = notebook.difference(rows[1]["recall"], rows[0]["recall"])
+        return compare_report._against_first(rows[1], rows[0], "recall", ".0%").partition("(")[2]
+
+    assert [verdict(x, x) for x in (0.004, 0.6, 0.995)] == [
+        "tells nothing)",
+        "no difference)",
+        "tells nothing)",
+    ]
+    assert verdict(0.995, 0.2) == "-80%)"
 
 
 def test_a_difference_within_the_spread_is_none():
@@ -172,7 +195,8 @@ def test_a_comparison_resumes_and_can_match_parameters(kvgpt, text, monkeypatch)
         48,
     ]
     assert all(abs(row["parameters"] - rows["mha"]["parameters"]) <= 256 for row in rows.values())
-    assert "no difference" in kvgpt(*flags)[1]
+    assert "recalls at chance, so the test tells nothing" in kvgpt(*flags)[1]
+    assert {row["rate_factor"] for row in rows.values()} <= {0.5, 1, 2}
     assert "change --out" in kvgpt.refuses(*flags, "--steps", 6)
 
 

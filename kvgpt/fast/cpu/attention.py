@@ -177,7 +177,7 @@ def mix(
     """For each query, out += its weights times the values."""
     D = 2 * W if kind == I4 else W
     size, pitch = size_of(kind), 4 * (16 + D)
-    run = n if kind == I4 else TILE  # short rows stay in the processor's cache for the next turn
+    run = 8 * TILE if kind == I4 else TILE  # keys that stay in the processor's nearest cache
     for tile in range(0, n, run):
         if kind == I8:  # short rows: once each is enough
             for t in range(TILE):
@@ -191,7 +191,7 @@ def mix(
                 c, d = two(to + pitch, F32, i, j, left, right)
                 e, f = two(to + 2 * pitch, F32, i, j, left, right)
                 g, h = two(to + 3 * pitch, F32, i, j, left, right)
-                for pair in range(tile, tile + run, 2):
+                for pair in range(tile, min(n, tile + run) if kind == I4 else tile + TILE, 2):
                     if kind == I4:
                         prefetch(upcoming(listed, pair) + 4 * i)
                     for t in range(2):

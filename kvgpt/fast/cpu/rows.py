@@ -31,6 +31,7 @@ from kvgpt.fast.cpu.simd import (
     I8,
     WIDE,
     Vec,
+    all_below,
     even_lanes,
     lane,
     larger,
@@ -113,7 +114,12 @@ def exp(x: Vec) -> Vec:
 
 @inline
 def tanh(x: Vec) -> Vec:
-    return 1.0 - 2.0 / (exp(x + x) + 1.0)
+    """For a wide vector. Most scores are far below their cap, and there a short series is exact."""
+    square = x * x
+    if not all_below(square, 0.2):
+        return 1.0 - 2.0 / (exp(x + x) + 1.0)
+    tail = -17 / 315 + square * (62 / 2835 + square * (-1382 / 155925))
+    return x + x * square * (-1 / 3 + square * (2 / 15 + square * tail))
 
 
 @inline

@@ -223,6 +223,12 @@ def _fold_larger(b: Any, x: Any) -> Any:
     return b.select(b.fcmp_ordered("<", low, high), high, low)
 
 
+def _all_below(b: Any, x: Any, limit: Any) -> Any:
+    lanes = b.fcmp_ordered("<", x, _splat(b, limit, WIDE))
+    bits = b.bitcast(lanes, ir.IntType(WIDE))
+    return b.icmp_unsigned("==", bits, ir.Constant(bits.type, -1))
+
+
 def _for_four_queries(b: Any, address: Any) -> Any:
     """One fp32 for each key, laid out as attention's scores are: each pair of them four times."""
     x = b.load(b.inttoptr(address, _of(_F, WIDE // 4).as_pointer()), align=1)
@@ -260,6 +266,7 @@ _unary, _binary, _int = vec(vec), vec(vec, vec), types.int64
 load, load_one, load_two = _load(LANES), _load(1), _load(2)  # (address, kind); repeated to fill
 load_wide, fold = _load(WIDE), _operation(vec(wide), _fold)  # fold keeps the sum of the lanes
 fold_larger = _operation(vec(wide), _fold_larger)
+all_below = _operation(types.boolean(wide, types.float32), _all_below)
 for_four_queries = _operation(wide(_int), _for_four_queries)
 unfold = _operation(wide(vec), lambda b, x: _shuffle(b, x, x, [i % LANES for i in range(WIDE)]))
 # These touch only the first `count` numbers, a positive multiple of eight.
