@@ -106,7 +106,7 @@ def generate(
     """Continue a prompt, or several. `settings` are this file's flags, such as temperature=0."""
     options = build(Generating, settings)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
-    encoded = [tokenizer.encode_prompt(text) for text in prompts]
+    encoded = [tokenizer.encode_prompt(text, options.special_tokens) for text in prompts]
 
     # The cache is allocated once, with room for the longest text that could be generated.
     rows = len(prompts) * options.num_samples

@@ -39,7 +39,7 @@ def batch_loss(model: GPT, batch: Tensor, mean_over_tokens: MeanOverTokens) -> T
     features = model.features(inputs)  # (B, T, C)
 
     # The logits of a whole batch can take gigabytes, so this calls `token_loss` on some of the
-    # tokens at a time.
+    # tokens at a time. In a chat, it takes only the tokens of the replies.
     return mean_over_tokens(token_loss, model, features, targets)
 
 

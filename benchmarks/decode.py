@@ -21,6 +21,7 @@ from kvgpt.common.console import note, table
 from kvgpt.common.device import device_name, is_native
 from kvgpt.load import load
 from kvgpt.options import GenerateOptions
+from kvgpt.storage.gguf_file import export_gguf
 
 TARGETS = {"1x64": (2.5, 1.0), "1x4096": (6, 1.5), "8x2048": (6, 2)}  # to transformers, llama.cpp
 NEW, ROUNDS, PREFILL = 48, 3, 512
@@ -39,9 +40,9 @@ def main() -> None:
     }
     folder = tempfile.TemporaryDirectory()
     if "llama.cpp" in args.peers:
-        from benchmarks.peer_llama_cpp import LlamaCpp, write_gguf
+        from benchmarks.peer_llama_cpp import LlamaCpp
 
-        write_gguf(model, weights := Path(folder.name) / "model.gguf")
+        export_gguf(model, tokenizer, weights := Path(folder.name) / "model.gguf", torch.bfloat16)
     found: dict[str, dict[str, str]] = {}
     for case in [f"1x{PREFILL}", *args.cases]:
         rows, length = map(int, case.split("x"))

@@ -1,56 +1,15 @@
 """llama.cpp on our model's own weights. Build it natively, or it is no fair peer:
 
-CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
+CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
 """
 
 import time
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp as lc
 import numpy as np
 import torch
-
-from kvgpt.model import GPT
-
-
-def write_gguf(model: GPT, path: Path) -> None:
-    c, writer = model.config, gguf.GGUFWriter(path, "llama")
-    for key, value in {
-        "context_length": c.context, "embedding_length": c.n_embd, "block_count": c.n_layer,
-        "feed_forward_length": c.mlp_dim, "attention.head_count": c.n_head,
-        "attention.head_count_kv": c.n_kv_head, "vocab_size": c.vocab_size,
-    }.items():  # fmt: skip
-        writer.add_uint32(f"llama.{key}", value)
-    writer.add_layer_norm_rms_eps(c.norm_eps)
-    writer.add_rope_freq_base(c.rope_theta)
-    writer.add_tokenizer_model("none")
-    ours = model.state_dict()
-    tensors = {"token_embd": ours["embed.weight"], "output_norm": ours["norm.weight"]}
-    for i in range(c.n_layer):
-        w = {name.removesuffix(".weight"): x for name, x in model.blocks[i].state_dict().items()}
-        q, k, v = w["attn.qkv"].split(
-            [n * c.head_dim for n in (c.n_head, c.n_kv_head, c.n_kv_head)]
-        )
-        # Its RoPE pairs neighbours, where ours pairs the two halves of a head.
-        q, k = (
-            x.unflatten(0, (-1, 2, c.head_dim // 2)).transpose(1, 2).flatten(0, 2) for x in (q, k)
-        )
-        gate, up = w["mlp.up"].chunk(2)
-        names = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down"
-        values = w["attn_norm"], q, k, v, w["attn.out"], w["mlp_norm"], gate, up, w["mlp.out"]
-        tensors |= {f"blk.{i}.{name}": x for name, x in zip(names.split(), values, strict=True)}
-    for name, x in tensors.items():
-        if x.ndim == 1:
-            writer.add_tensor(f"{name}.weight", x.float().numpy())
-        else:
-            raw = x.contiguous().view(torch.uint8).numpy()
-            writer.add_tensor(f"{name}.weight", raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @lc.llama_log_callback  # type: ignore[untyped-decorator]

@@ -16,6 +16,7 @@ from kvgpt.common.console import note, progress, quiet
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.data.corpus import Split
+from kvgpt.data.replies import is_scored, plain
 from kvgpt.decoding.context import context_limit
 from kvgpt.decoding.prefill import Reader, choose_precision
 from kvgpt.eviction.evictor import Budget, Evictor, find_policy
@@ -59,6 +60,22 @@ def _batches(text: Split, context: int, max_tokens: int | None, rows: int) -> li
         (starts[i : i + rows], context) for i in range(0, len(starts), rows)
     ]
     return [*batches, (np.array([whole * context]), rest)] if rest else batches
+
+
+def _chat_batches(chats: Split, max_tokens: int | None, room: int) -> list[tuple[Ids, int]]:
+    """Which chats are in each batch, and its length. Those of like length go together."""
+    which = np.arange(len(chats.starts))
+    if max_tokens and len(chats) > max_tokens:
+        which = which[:: -(-len(chats) // max_tokens)]
+    lengths = chats.lengths - 1
+    which = which[np.argsort(-lengths[which], kind="stable")]
+    batches: list[tuple[Ids, int]] = []
+    while len(which):
+        length = int(lengths[which[0]])
+        rows = max(1, room // length)
+        batches.append((which[:rows], length))
+        which = which[rows:]
+    return batches
 
 
 def _prefilled(reader: Reader, tokens: Tensor, precision: Precision) -> Tensor:
@@ -119,13 +136,16 @@ def _nats_by_decoding(
     reader: Reader, inputs: Tensor, targets: Tensor, precision: Precision
 ) -> float:
     steps = zip(_decoded(reader, inputs, precision), targets.T, strict=True)
-    losses = [F.cross_entropy(logits, right, reduction="sum") for logits, right in steps]
+    losses = [
+        F.cross_entropy(logits, right.clamp(min=-1), ignore_index=-1, reduction="sum")
+        for logits, right in steps
+    ]
     return sum(torch.stack(losses).tolist())
 
 
 def _nats(model: GPT, features: Tensor, targets: Tensor) -> float:
     rows = rows_per_chunk(model.config, features.device)
-    parts = zip(features.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True)
+    parts = zip(features.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
     with good_kernels(model):
         losses = [F.cross_entropy(model.logits(x).float(), y, reduction="sum") for x, y in parts]
     return sum(loss.item() for loss in losses)
@@ -166,16 +186,23 @@ def evaluate(
 ) -> Score:
     """Predict every token but the first once, in windows of `context` that do not overlap.
 
-    Beyond `max_tokens`, evenly spaced windows stand for the rest. `cache` has flags such as
-    int8_cache=True or keep=0.25.
+    Of chats, only the replies are predicted. Beyond `max_tokens`, evenly spaced windows stand for
+    the rest. `cache` has flags such as int8_cache=True or keep=0.25.
     """
     options = build(Shrinking, cache)
-    context, device = context or min(model.config.context, 1024), model.embed.weight.device
+    usual = int(text.lengths.max()) - 1 if text.chats else 1024
+    context, device = context or min(model.config.context, usual), model.embed.weight.device
     if context > context_limit(model, None):
         raise UserError(f"--context {context} is over this model's {model.config.context}")
-    batches = _batches(text, context, max_tokens, max(1, tokens_per_batch(device) // context))
+    if text.chats:
+        if options.evicts:
+            raise UserError("to cut the cache before a reply, give the chats to --questions")
+        text = text.chats_within(context)
+        batches = _chat_batches(text, max_tokens, tokens_per_batch(device))
+    else:
+        batches = _batches(text, context, max_tokens, max(1, tokens_per_batch(device) // context))
     tokens = sum(len(starts) * length for starts, length in batches)
-    nats, size, held, stepwise = 0.0, 0, 0, False
+    nats, scored, size, held, stepwise = 0.0, 0, 0, 0, False
     with (
         leaving_no_trace(model),
         quiet(not show_progress),
@@ -193,8 +220,17 @@ def evaluate(
         paths = choose_paths(model, compile, 0, prompt=math.isqrt(tokens * context))
         reader = Reader(model, Paths(model, paths, precision.bits), compile)
         for index, (starts, length) in enumerate(batches):
-            batch = torch.from_numpy(text.windows(starts, length + 1, tokenizer.prefix)).to(device)
-            inputs, targets = batch[:, :-1], batch[:, 1:]
+            if text.chats:
+                rows = text.chat_rows(starts)
+                replies = rows[:, 1:][is_scored(rows[:, 1:])]
+                scored += len(replies)
+                size += tokenizer.bytes_of(replies)
+            else:
+                rows = text.windows(starts, length + 1, tokenizer.prefix)
+                scored += len(starts) * length
+                size += tokenizer.count_bytes(text.windows(starts, length + 1))
+            batch = torch.from_numpy(rows).to(device)
+            inputs, targets = plain(batch[:, :-1]), batch[:, 1:]
             row_bytes = measure(model, 1, length, precision.bits)
             if evictor:
                 features, row_bytes = _cut_along_the_way(reader, evictor, inputs)
@@ -207,11 +243,12 @@ def evaluate(
                     stepwise = True
             if stepwise:
                 nats += _nats_by_decoding(reader, inputs, targets, precision)
+            elif text.chats:
+                nats += _nats(model, features[is_scored(targets)], targets[is_scored(targets)])
             else:
                 nats += _nats(model, features, targets)
-            size += tokenizer.count_bytes(text.windows(starts, length + 1))
             held = max(held, row_bytes)
             advance(targets.numel(), "")
-    loss, path = nats / tokens, "plain, token by token" if stepwise else reader.ran
+    loss, path = nats / scored, "plain, token by token" if stepwise else reader.ran
     bits_per_byte = nats / math.log(2) / max(size, 1)
-    return Score(loss, bits_per_byte, math.exp(min(loss, 700)), tokens, path, held)
+    return Score(loss, bits_per_byte, math.exp(min(loss, 700)), scored, path, held)

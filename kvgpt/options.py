@@ -100,6 +100,12 @@ class Loading(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reading(Options):
+    special_tokens: Maybe[bool] = None
+    """Read a name such as <|im_start|> as its token, or as text. Default: refuse a chat marker."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rounding(Options):
     int8_cache: bool = False
     """Store the cache in 8 bits, with a scale for each vector."""
@@ -165,13 +171,13 @@ class Source(Changing, Loading, Hardware):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(Options):
+class Data(Reading):
     data: list[str] = field(default_factory=list)
     """Files, folders, globs, URLs, hf:DATASET or - for stdin. Default: Python's own source."""
     exclude: list[str] = field(default_factory=list)
     """Files or folders to leave out of --data: names, or patterns such as '*.csv'."""
     column: Maybe[str] = None
-    """The column that holds the text in JSON, CSV, Parquet or a dataset."""
+    """The column of a table that holds the text or the chats, or two: question+answer."""
     dataset_config: Maybe[str] = None
     """Which configuration of an hf: dataset."""
     split: str = "train"
@@ -237,17 +243,19 @@ class TrainOptions(Shape, Data, Loading, Hardware):
     tokenizer: str = "bytes"
     """bytes, a tiktoken encoding such as gpt2, bpe:VOCAB_SIZE, or a model to take it from."""
     steps: Maybe[Count] = None
-    """Default: the config's, or two passes over the text, up to 1,000 steps."""
+    """Default: the config's, or two passes over the data (more over a few chats), up to 1,000."""
     budget: Maybe[Annotated[float, Meta(gt=0, le=1000)]] = None
     """Set the steps to this share of the tokens that --init's run trained on, such as 0.05."""
     batch_size: Count = 16
     """Sequences per step, over all processes."""
     micro_batch: Maybe[Count] = None
     """Sequences per pass on one device; the gradients add up. Default: what fits a GPU."""
+    optimizer: Maybe[Literal["muon", "adamw"]] = None
+    """For the blocks' matrices. Default: muon, or adamw to fine-tune a published model."""
     muon_lr: Maybe[Amount] = None
-    """For the blocks' matrices. Default: 0.02, and far lower with --init."""
+    """Default: 0.02, and far lower with --init."""
     adam_lr: Maybe[Amount] = None
-    """For everything else. Default: 0.02, and far lower with --init."""
+    """For all that Muon does not train. Default: 0.02, and far lower with --init."""
     weight_decay: Amount = 0.05
     warmup: Maybe[Natural] = None
     """Steps over which the learning rate rises. Default: 2% of them."""
@@ -308,7 +316,7 @@ class Sampling(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generating(Sampling, Shrinking, Compiling):
+class Generating(Sampling, Shrinking, Reading, Compiling):
     pace: Maybe[Annotated[float, Meta(ge=0.1, le=1e6)]] = None
     """Slow down to this many tokens/s, to watch. The reported rates leave the waiting out."""
     cache: bool = True
@@ -361,12 +369,14 @@ class EvalOptions(Asking, Shrinking, Data, Source):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
-    """Write a model as a folder that transformers loads."""
+    """Write a model as a folder that transformers loads, or as a GGUF file for llama.cpp."""
 
     model: Model = None
     """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
     out: str
-    """A new folder."""
+    """A new folder, or a new file whose name ends in .gguf."""
+    dtype: DType = "float32"
+    """Of the weights. 16 bits take half the room."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -415,7 +425,7 @@ class Decoding(Sampling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving(Decoding, Rounding, Compiling):
+class Serving(Decoding, Rounding, Reading, Compiling):
     cache_memory: Maybe[str] = None
     """The most that the pool may take. Default: 1GB, or half the free memory if that is less."""
     block_size: Annotated[int, Meta(ge=1, le=65_536)] = 16
@@ -435,7 +445,7 @@ class BatchOptions(Serving, Source):
     requests: Positional[Annotated[str | None, arg(metavar="REQUESTS", help_behavior_hint="")]] = (
         None
     )
-    """JSON Lines, each like {"prompt": "Hello", "max_new_tokens": 50}."""
+    """JSON Lines, each like {"prompt": "Hello", "max_new_tokens": 50}, or with messages."""
     out: Maybe[str] = None
     """Results are added to this file as they finish. Default: a new one under runs/."""
     resume: bool = False
@@ -500,7 +510,7 @@ class DemoOptions(Hardware):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Looking(Shrinking):
+class Looking(Shrinking, Reading):
     layers: list[Natural] = field(default_factory=list)
     """Default: the middle one."""
     plot: Plot = "runs/look.png"

@@ -93,10 +93,10 @@ def test_conversion_shrinks_the_cache_or_is_refused(kvgpt, model, text):
 
 
 def test_export_loads_again_or_names_what_is_in_the_way(kvgpt, model):
-    if model.config.mlp != "swiglu":
-        assert any(
-            key in kvgpt.refuses("export", "run", "--out", "hf") for key in ("mlp", "attention")
-        )
+    config = model.config
+    unusual = config.window or config.qk_norm or config.positions == "learned"
+    if config.attention != "grouped" or (unusual and config.mlp != "swiglu"):
+        assert "cannot hold this model" in kvgpt.refuses("export", "run", "--out", "hf")
         return
     kvgpt.json("export", "run", "--out", "hf")
     flags = [

@@ -23,6 +23,7 @@ from kvgpt.common.display import displayed
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.common.units import parse_bytes
+from kvgpt.data.replies import prompt_encoder
 from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.context import context_limit, last_tokens, newer_half
 from kvgpt.decoding.memory import generation_bytes
@@ -67,6 +68,7 @@ class Engine:
         reserve = min(self.context, model.config.context) if options.reserve else 0
         self.results = {(row["index"], row["sample"]): row for row in finished}
         self.work: dict[int, tuple[int, int, Completion, Beams | None]] = {}  # by arrival
+        self.encode = prompt_encoder(tokenizer, options.special_tokens)
         jobs: list[Job] = []
         demands = [self.plan(index, reserve, jobs) for index in range(len(requests))]
 
@@ -97,7 +99,11 @@ class Engine:
     def plan(self, index: int, reserve: int, jobs: list[Job]) -> Demand:
         """Add a job for each sample of this request that is still to be run."""
         request, tokenizer, before = self.requests[index], self.tokenizer, len(jobs)
-        prompt, settings = tokenizer.encode_prompt(request.prompt), request.settings
+        try:
+            prompt, settings = self.encode(request.prompt), request.settings
+        except UserError as error:
+            raise UserError(f"{request.name}: {error}") from None
+        is_reply = not isinstance(request.prompt, str)
         total = len(prompt) + settings.max_new_tokens - 1  # the last token is never fed
         longest, width = min(total, self.context), settings.num_beams
         if reserve and width > 1:
@@ -108,7 +114,7 @@ class Engine:
                 beams = Beams(width, settings.max_new_tokens, ends) if width > 1 else None
                 fitting = Sequence(last_tokens(prompt, self.context, tokenizer))
                 job = Job(len(self.work), [fitting], longest, width)
-                completion = Completion(prompt, tokenizer, settings, number)
+                completion = Completion(prompt, tokenizer, settings, number, is_reply)
                 self.work[job.arrival] = index, number, completion, beams
                 if not completion.finish_reason:
                     jobs.append(job)
@@ -200,7 +206,7 @@ class Engine:
         def finish(arrival: int) -> None:
             index, number, completion, _ = self.work.pop(arrival)
             request, stats.finished = self.requests[index], stats.finished + 1
-            result = {"index": index, "sample": number, "id": request.id, "prompt": request.prompt}
+            result = {"index": index, "sample": number} | request.as_json()
             result["prompt_tokens_dropped"] = max(0, completion.prompt_length - self.context)
             self.results[index, number] = result | completion.as_json()
             if on_result:

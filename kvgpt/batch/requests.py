@@ -9,6 +9,7 @@ from typing import Any
 
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import digest, parse_object, read_text
+from kvgpt.data.chats import EXTRAS, Chat, asking_shape, read_chat
 from kvgpt.options import Decoding, build
 from kvgpt.tokens.tokenizer import require_unicode
 
@@ -17,10 +18,32 @@ REQUESTS_LIMIT = 1_000_000_000  # characters
 
 @dataclass(frozen=True)
 class Request:
-    prompt: str
+    prompt: str | Chat
     settings: Decoding
     name: str  # for messages, such as "requests.jsonl line 7"
     id: Any = None
+
+    def as_json(self) -> dict[str, Any]:
+        """What a result repeats of it. A reply that came with a chat is there for comparison."""
+        if isinstance(self.prompt, str):
+            return {"id": self.id, "prompt": self.prompt}
+        messages, reply = self.prompt.question()
+        return {"id": self.id, "messages": messages} | ({"expected": reply} if reply else {})
+
+
+def _take_prompt(row: dict[str, Any], name: str) -> str | Chat:
+    """Remove the keys that say what is asked. The others are settings."""
+    if shape := asking_shape(row):
+        chat = read_chat(row, shape, name)
+        for key in (*shape, *EXTRAS):
+            row.pop(key, None)
+        if "prompt" in row:
+            raise UserError(f'it has both a "prompt" and "{shape[0]}": keep one')
+        return chat
+    prompt = row.pop("prompt", None)
+    if not isinstance(prompt, str):
+        raise UserError('it needs a "prompt", which is text, or "messages"')
+    return require_unicode(prompt, "its prompt")
 
 
 def parse_requests(rows: Iterable[tuple[str, dict[str, Any]]], defaults: Decoding) -> list[Request]:
@@ -28,15 +51,14 @@ def parse_requests(rows: Iterable[tuple[str, dict[str, Any]]], defaults: Decodin
     requests = []
     for name, row in rows:
         row = {key.strip().lower(): value for key, value in row.items()}
-        prompt, label = row.pop("prompt", None), row.pop("id", None)
+        label = row.pop("id", None)
         try:
-            if not isinstance(prompt, str):
-                raise UserError('it needs a "prompt", which is text')
+            prompt = _take_prompt(row, name)
             own = {key: value for key, value in row.items() if value is not None}
             settings = build(Decoding, shared | own)
             if settings.num_beams > 1 and settings.num_samples > 1:
                 raise UserError("beam search gives one answer: drop num_samples or num_beams")
-            requests.append(Request(require_unicode(prompt, "its prompt"), settings, name, label))
+            requests.append(Request(prompt, settings, name, label))
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
     if not requests:
@@ -51,7 +73,9 @@ def read_requests(path: Path, defaults: Decoding) -> list[Request]:
 
 
 def fingerprint(model: object, request: Request) -> str:
-    return digest([str(model), request.prompt, vars(request.settings)])
+    prompt = request.prompt
+    asked = prompt if isinstance(prompt, str) else [prompt.messages, prompt.tools]
+    return digest([str(model), asked, vars(request.settings)])
 
 
 def read_results(path: Path, model: object, requests: list[Request]) -> list[dict[str, Any]]:

@@ -41,7 +41,8 @@ def _identity(options: BatchOptions) -> list[object]:
     files = sorted((run_folder(path) or path).glob("*.safetensors"))
     weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = [path, weights, options.dtype, options.int8_cache, options.context]
-    return [*identity, *filter(None, [options.int4_cache, options.changes()])]
+    changes = [options.int4_cache, options.changes(), options.special_tokens and "special tokens"]
+    return [*identity, *filter(None, changes)]
 
 
 def _serve(options: BatchOptions, requests: list[Request], out: Path, echo: bool) -> dict[str, Any]:

@@ -27,6 +27,7 @@ def _require_one_job(options: EvalOptions) -> None:
     others = {"lengths", "texts", "seed"}
     if options.questions:
         job, others = "--questions", others | {"retrieval", *(x.name for x in fields(Data))}
+        others.remove("special_tokens")
     elif options.retrieval:
         job, others = "--retrieval", set()
     elif options.data:
@@ -47,6 +48,7 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
     model, tokenizer = load_source(options)
     cache: dict[str, Any] = options.only(Shrinking) | {"compile": options.compile}
     settings = cache | {"context": options.context, "max_new_tokens": options.max_new_tokens}
+    settings["special_tokens"] = options.special_tokens
 
     if questions:
         result = asking.ask_questions(model, tokenizer, questions, settings)
@@ -59,6 +61,11 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
         shown = show_retrieval(result)
     else:
         text = prepare(options, tokenizer).whole()
+        if text.chats and not tokenizer.chat_template:
+            raise UserError(
+                "the data holds chats, and this model has no chat template: tune it on chats "
+                "first, or name a column of text with --column"
+            )
         score = evaluate(model, tokenizer, text, options.context, show_progress=True, **cache)
         if not score.loss < float("inf"):
             raise UserError(f"the loss is {score.loss}: try --dtype float32")
@@ -67,7 +74,7 @@ def run_eval(options: EvalOptions, echo: bool) -> dict[str, Any]:
             ("loss", f"{score.loss:,.6g}"),
             ("bits per byte", f"{score.bits_per_byte:,.6g}"),
             ("perplexity", f"{score.perplexity:,.6g}"),
-            ("tokens", f"{score.tokens:,}"),
+            ("tokens", f"{score.tokens:,}" + (", in the replies" if text.chats else "")),
             ("cache", f"{format_bytes(score.cache_bytes_used)} at the most, for one window"),
             ("path", score.path),
         ])  # fmt: skip

@@ -43,6 +43,8 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
     for flag in ("system", "template"):
         if getattr(options, flag) and not options.chat:
             raise UserError(f"--{flag} belongs to a chat: add --chat")
+    if options.chat and options.special_tokens:
+        raise UserError("a message is always text: drop --special-tokens, or --chat")
     model, tokenizer = load_source(options)
     if options.chat:
         with leaving_no_trace(model):
@@ -114,7 +116,7 @@ def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> 
 def _chat(
     model: GPT, tokenizer: Tokenizer, options: GenerateOptions, given: list[str], echo: bool
 ) -> dict[str, Any]:
-    from kvgpt.decoding.chat import ChatEncoder, fit
+    from kvgpt.tokens.chat import ChatEncoder, fit
 
     if options.num_samples > 1:
         raise UserError("a chat has one answer a turn: drop --num-samples")

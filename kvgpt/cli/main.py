@@ -135,13 +135,9 @@ def _eval(args: list[str], show: bool) -> Result:
 
 def _export(args: list[str], show: bool) -> Result:
     options = parse(o.ExportOptions, args)
-    from kvgpt.load import load, load_config
-    from kvgpt.storage.huggingface import export, export_config
+    from kvgpt.cli.export import run_export
 
-    family = export_config(load_config(options.model))["model_type"]  # refuse before loading
-    export(*load(options.model, "cpu", "float32"), Path(options.out))
-    note(f"wrote {options.out}, a {family} model for transformers")
-    return {"out": options.out, "model_type": family}
+    return run_export(options)
 
 
 def _size(args: list[str], show: bool) -> Result:
@@ -223,7 +219,7 @@ COMMANDS: dict[str, tuple[Command, str]] = {
     "look": (_look, "draw what each head attends to"),
     "curves": (_reporting(o.CurvesOptions, "lab.curves"), "overlay the loss curves of some runs"),
     "score": (_score, "eval for several models or cache settings, in one table"),
-    "export": (_export, "write a folder that transformers loads"),
+    "export": (_export, "write a model for transformers or llama.cpp"),
     "size": (_size, "size any model's cache, and see how many chats fit"),
     "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
     "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant"),

@@ -13,9 +13,11 @@ from typing import IO, TypeVar
 
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.common.files import only_utf8
+from kvgpt.data.chats import Chat, chat_shape
 from kvgpt.data.records import read_json_lines, read_json_records
-from kvgpt.data.tables import PROSE, Record, read_csv, read_parquet, text_column, texts
+from kvgpt.data.tables import PROSE, Record, documents_in, read_csv, read_parquet, text_column
 from kvgpt.options import Data
+from kvgpt.tokens.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Document = Iterable[str]  # in chunks, as one document may be larger than memory
@@ -52,12 +54,13 @@ def _chunks(file: IO[bytes], name: str) -> Iterator[str]:
     return only_utf8(iter(lambda: text.read(CHUNK), ""), name)
 
 
-def holds_records(path: Path, column: str | None) -> bool:
-    """Whether a .json file begins with records that have a text column."""
+def holds_records(path: Path, column: str | None, chats: bool = False) -> bool:
+    """Whether a .json file begins with records that have a text column, or else with chats."""
+    suits = chat_shape if chats else _has_text
     try:
         with _open(path) as file:
             records = read_json_records(_chunks(file, path.name), path.name, column)
-            return any(_has_text(record, column) for record in itertools.islice(records, 100))
+            return any(suits(record, column) for record in itertools.islice(records, 100))
     except UserError:
         return False
     except Exception:  # it cannot be unpacked, which reading it will explain
@@ -77,16 +80,44 @@ def stamp(source: Source) -> list[object]:
     return [[str(f), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns] for f in files]
 
 
-def read_documents(sources: Sequence[Source], data: Data) -> Iterator[Document]:
+def read_documents(
+    sources: Sequence[Source], data: Data, tokenizer: Tokenizer | None = None
+) -> Iterator[Document]:
+    """They are all texts, or all chats. A text may not hold the `tokenizer`'s chat markers."""
+    refuses_markers = tokenizer and tokenizer.chat_markers and data.special_tokens is None
+    first_of_kind: dict[bool, str] = {}
     for source in sources:
         if isinstance(source, Path):
-            yield from _read_path(source, data.column, len(sources) > 1)
+            name, documents = _name(source), _read_path(source, data.column, len(sources) > 1)
         else:
-            yield from _read_dataset(source, data)
+            name, documents = source, _read_dataset(source, data)
+        for document in documents:
+            is_chat = isinstance(document, Chat)
+            first_of_kind.setdefault(is_chat, name)
+            if len(first_of_kind) > 1:
+                raise UserError(
+                    f"{first_of_kind[True]} holds chats, and {first_of_kind[False]} plain text. "
+                    "Train on the text first, and then on the chats with --init"
+                )
+            if tokenizer and refuses_markers and not is_chat:
+                document = _without_markers(document, tokenizer, name)
+            yield document
+
+
+def _without_markers(document: Document, tokenizer: Tokenizer, name: str) -> Iterator[str]:
+    longest, tail = max(map(len, tokenizer.chat_markers)), ""
+    for chunk in document:
+        tokenizer.require_no_markers(tail + chunk, name)
+        tail = chunk[-longest:]  # a marker may lie across two chunks
+        yield chunk
+
+
+def _name(path: Path) -> str:
+    return "the piped data" if path.name.startswith(PIPED) else str(path)
 
 
 def _read_path(path: Path, column: str | None, one_of_many: bool) -> Iterator[Document]:
-    name = "the piped data" if path.name.startswith(PIPED) else str(path)
+    name = _name(path)
     advice = f". Or leave it out: --exclude {shlex.quote(glob.escape(path.name))}" * one_of_many
 
     def advised(items: Iterable[T]) -> Iterator[T]:
@@ -102,7 +133,8 @@ def _read_path(path: Path, column: str | None, one_of_many: bool) -> Iterator[Do
             raise UserError(f"cannot read {name}: {first_line(error)}{advice}") from None
 
     with _open(path) as file:
-        yield from map(advised, advised(_read_file(file, name, format_of(path.name), column)))
+        for document in advised(_read_file(file, name, format_of(path.name), column)):
+            yield document if isinstance(document, Chat) else advised(document)
 
 
 def _read_file(file: IO[bytes], name: str, kind: str, column: str | None) -> Iterator[Document]:
@@ -120,7 +152,7 @@ def _read_file(file: IO[bytes], name: str, kind: str, column: str | None) -> Ite
         rows = read_csv(only_utf8(_as_text(file), name), name, column, usual)
     else:
         rows = read_json_lines(only_utf8(_as_text(file), name), name)
-    yield from texts(rows, name, column)
+    yield from documents_in(rows, name, column)
 
 
 def _read_dataset(name: str, data: Data) -> Iterator[Document]:
@@ -134,7 +166,7 @@ def _read_dataset(name: str, data: Data) -> Iterator[Document]:
         if data.split not in splits:
             raise ValueError(f"it has no split {data.split!r}; pass --split, one of {list(splits)}")
         if builder.name not in ("csv", "text"):
-            yield from texts(builder.as_streaming_dataset(data.split), name, data.column)
+            yield from documents_in(builder.as_streaming_dataset(data.split), name, data.column)
             return
         # `datasets` drops a text file's newlines and turns the cell 007 into 7, so it only
         # finds and opens these.

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.common.files import parse_object
+from kvgpt.data.chats import chat_shape, fold
 from kvgpt.data.tables import Record, text_column
 
 # An escaped backslash, or the first half of an emoji with no second half. ijson reads that as "?".
@@ -56,9 +57,19 @@ def _checked(chunks: Iterator[str], name: str) -> Iterator[bytes]:
         yield chunk.encode()
 
 
+def _is_one_chat(whole: dict[str, Any], column: str | None) -> bool:
+    """A list under "messages" may also be a log's, or hold whole conversations."""
+    if not (shape := chat_shape(whole, column)):
+        return False
+    first = next(value for key, value in whole.items() if fold(key) == shape[0])
+    turn = first[0] if isinstance(first, list) and first else None
+    keys = set(map(fold, turn)) if isinstance(turn, dict) else set()
+    return len(shape) == 2 or "role" in keys or {"from", "value"} <= keys
+
+
 def _unwrapped(whole: Any, name: str, column: str | None) -> list[Any]:
     """A lone object is one record, unless it holds them: {"data": [...]}, or a table by columns."""
-    if not isinstance(whole, dict):
+    if not isinstance(whole, dict) or _is_one_chat(whole, column):
         return [whole]
     lists = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
     key = text_column(whole, column)

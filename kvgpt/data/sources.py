@@ -134,9 +134,14 @@ def _walk(folder: Path, data: Data, exclusions: _Exclusions) -> list[Path]:
             if readable and (kind != ".json" or holds_records(path, data.column)):
                 files.append(_real(path))
             else:
-                skipped.append(path.suffix.lower())
+                skipped.append(path)
+    if not files:  # chats do not mix with text, so they are taken only if there is none
+        as_json = (path for path in skipped if format_of(path.name) == ".json" and path.is_file())
+        chats = [path for path in as_json if holds_records(path, data.column, chats=True)]
+        files, skipped = list(map(_real, chats)), sorted(set(skipped) - set(chats))
     if skipped:
-        kinds, count = " ".join(sorted(set(skipped))[:8]), counted(len(skipped), "file")
+        kinds = " ".join(sorted({path.suffix.lower() for path in skipped})[:8])
+        count = counted(len(skipped), "file")
         note(f"{folder}: left out {count} ({kinds}). To read such files, name them in --data")
     if passed:
         note(f"left out runs, installed packages and linked folders: {', '.join(passed[:8])}")

@@ -1,4 +1,4 @@
-"""Find the text in a table: CSV, TSV, Parquet, or records from anywhere else."""
+"""Find the text or the chats in a table: CSV, TSV, Parquet, or records from anywhere else."""
 
 import csv
 import itertools
@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from kvgpt.common.console import note
 from kvgpt.common.errors import UserError
+from kvgpt.data.chats import EXTRAS, Chat, chat_shape, fold, read_chat
 from kvgpt.tokens.tokenizer import require_unicode
 
 TEXT_COLUMNS = ("text", "content", "body", "code", "document")
@@ -28,8 +30,15 @@ def text_column(columns: Iterable[str], asked: str | None) -> str | None:
     return match_column(columns, [asked] if asked else TEXT_COLUMNS)
 
 
+def key_column(columns: Iterable[str], asked: str | None) -> str | None:
+    """The text column, or else the first of a chat's."""
+    columns = list(columns)
+    chosen, shape = text_column(columns, asked), chat_shape(columns, asked)
+    return match_column(columns, shape[:1]) if chosen is None and shape else chosen
+
+
 def _choose(columns: Sequence[str], name: str, column: str | None) -> str:
-    chosen = text_column(columns, column)
+    chosen = key_column(columns, column)
     if chosen is None and (column or len(columns) != 1):
         raise UserError(
             f"{name} has no column {column or 'text'!r}: "
@@ -55,12 +64,43 @@ def _guess(top: list[Record], name: str) -> str | None:
     return chosen
 
 
-def texts(rows: Iterable[Record], name: str, column: str | None) -> Iterator[list[str]]:
-    """One document for each record."""
+def documents_in(rows: Iterable[Record], name: str, column: str | None) -> Iterator[Iterable[str]]:
+    """One document for each record: its text, or its chat."""
     rows = iter(rows)
     top = list(itertools.islice(rows, TOP))
-    key = column or _guess(top, name)
-    for number, row in enumerate(itertools.chain(top, rows), 1):
+    rows = itertools.chain(top, rows)
+    columns = [key for row in top for key in row]
+    shape = chat_shape(columns, column)
+    if shape and not column and (text := text_column(columns, None)):
+        note(f"{name}: reading {text!r}. For its chats, give --column {'+'.join(shape)}")
+    elif shape and _holds_chats(top, shape):
+        return _chats(rows, name, column)
+    return _texts(rows, name, column or _guess(top, name))
+
+
+def _holds_chats(top: list[Record], shape: tuple[str, ...]) -> bool:
+    """A column may be called `conversation`, and hold plain text."""
+    cells = [value for row in top for key, value in row.items() if fold(key) == shape[0] and value]
+    is_text = (isinstance(x, str) and not re.match(r"\s*\[\s*\{", x) for x in cells)
+    return len(shape) == 2 or not all(is_text)
+
+
+def _chats(rows: Iterable[Record], name: str, column: str | None) -> Iterator[Chat]:
+    for number, row in enumerate(rows, 1):
+        if not any(str(value).strip() for value in row.values() if value is not None):
+            continue
+        where = f"{name} record {number}"
+        filled = [key for key, value in row.items() if value not in (None, "", [])]
+        try:
+            if not (shape := chat_shape(filled, column) or chat_shape(row, column)):
+                raise UserError(f"it is not a chat, as the others are: it has {[*row]!s:.200}")
+            yield read_chat(row, shape, where)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+
+
+def _texts(rows: Iterable[Record], name: str, key: str | None) -> Iterator[list[str]]:
+    for number, row in enumerate(rows, 1):
         if not row:
             continue
         if key is None or key not in row:
@@ -89,7 +129,7 @@ def _header(
         (start, separator, cells(line, separator))
         for start, line in enumerate(top)
         for separator in sorted(usual + ",;\t|", key=line.count, reverse=True)
-        if text_column(cells(line, separator), column) is not None
+        if key_column(cells(line, separator), column) is not None
     )
     start, separator, header = next(found, (0, "", []))
     first = next((line.strip() for line in top if line.strip()), "")
@@ -195,8 +235,11 @@ def read_parquet(file: IO[bytes], name: str, column: str | None) -> Iterator[Rec
         raise UserError("reading Parquet needs pyarrow: pip install pyarrow") from None
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        key = _choose(table.schema_arrow.names, name, column)
-        for batch in table.iter_batches(batch_size=256, columns=[key]):
+        names = table.schema_arrow.names
+        wanted = [_choose(names, name, column)]
+        if shape := chat_shape(names, column):
+            wanted = [x for x in names if x in wanted or fold(x) in (*shape, *EXTRAS)]
+        for batch in table.iter_batches(batch_size=256, columns=wanted):
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{name} is not a readable Parquet file: {error}") from None

@@ -178,7 +178,8 @@ def show(result: dict[str, Any]) -> str:
 @torch.inference_mode()
 def look(model: GPT, tokenizer: Tokenizer, /, prompt: str, **settings: Any) -> dict[str, Any]:
     """What `kvgpt look --json` prints. `settings` are its flags, such as layers=[0] or keep=0.5."""
-    options, ids = build(Looking, settings), tokenizer.encode_prompt(prompt)
+    options = build(Looking, settings)
+    ids = tokenizer.encode_prompt(prompt, options.special_tokens)
     if len(ids) > (most := min(MOST_TOKENS, context_limit(model, None))):
         raise UserError(f"the prompt has {len(ids):,} tokens, and up to {most} can be drawn")
     layers, config = options.layers or [model.config.n_layer // 2], model.config

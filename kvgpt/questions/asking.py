@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from kvgpt.common.errors import UserError
 from kvgpt.common.prefix import common_prefix
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.common.units import counted, format_bytes
+from kvgpt.data.chats import Chat
+from kvgpt.data.replies import prompt_encoder
 from kvgpt.decoding.context import context_limit
 from kvgpt.decoding.report import Report
 from kvgpt.decoding.session import Session
@@ -36,30 +40,23 @@ class Encoded(NamedTuple):
     context: int  # how many of them are read before the question is seen
 
 
-def _encode(question: Question, tokenizer: Tokenizer) -> Encoded:
+def _encode(question: Question, encode: Callable[[str | Chat], list[int]]) -> Encoded:
     prompt, context = question.prompt, question.context
-    if isinstance(prompt, str):
-        if not context.strip():
-            return Encoded(question, tokenizer.encode_prompt(prompt), 0)
-        # A space belongs to the word after it. With none between the two, a new line parts them.
-        text = context.rstrip()
-        gap = context[len(text) :] or ("" if prompt[0].isspace() else "\n")
-        first = tokenizer.encode_prompt(text)
-        whole = tokenizer.encode_prompt(text + gap + prompt)
-        return Encoded(question, whole, min(common_prefix(first, whole), len(whole) - 1))
-
-    from kvgpt.decoding.chat import ChatEncoder
-
-    if not tokenizer.chat_template:
-        raise UserError(f'{question.name}: this model has no chat template, so give a "prompt"')
-    encode = ChatEncoder(tokenizer)
     if not context.strip():
         return Encoded(question, encode(prompt), 0)
+    text = context.rstrip()
+    if isinstance(prompt, str):
+        # A space belongs to the word after it. With none between the two, a new line parts them.
+        gap = context[len(text) :] or ("" if prompt[0].isspace() else "\n")
+        first, whole = encode(text), encode(text + gap + prompt)
+        return Encoded(question, whole, min(common_prefix(first, whole), len(whole) - 1))
+
     # The context opens the user's first message.
-    at = next(i for i, message in enumerate(prompt) if message["role"] == "user")
+    at = next(i for i, message in enumerate(prompt.messages) if message["role"] == "user")
+    before, opening, after = prompt.messages[:at], prompt.messages[at], prompt.messages[at + 1 :]
     whole, alone = (
-        encode([*prompt[:at], {"role": "user", "content": content}, *prompt[at + 1 :]])
-        for content in (f"{context.rstrip()}\n\n{prompt[at]['content']}", context.rstrip())
+        encode(replace(prompt, messages=[*before, opening | {"content": content}, *after]))
+        for content in (f"{text}\n\n{opening['content']}", text)
     )
     return Encoded(question, whole, common_prefix(alone, whole))
 
@@ -89,10 +86,15 @@ def ask(
 def ask_questions(
     model: GPT, tokenizer: Tokenizer, questions: list[Question], settings: dict[str, Any]
 ) -> dict[str, Any]:
-    encoded = [_encode(question, tokenizer) for question in questions]
     longest_answer = max(len(tokenizer.encode(x)) for q in questions for x in q.answers)
     usual = {"temperature": 0, "max_new_tokens": longest_answer + SPARE_TOKENS}
     options = build(Generating, usual | {key: x for key, x in settings.items() if x is not None})
+    encode, encoded = prompt_encoder(tokenizer, options.special_tokens), []
+    for question in questions:
+        try:
+            encoded.append(_encode(question, encode))
+        except UserError as error:
+            raise UserError(f"{question.name}: {error}") from None
     limit = context_limit(model, options.context)
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by context
     for index, (question, tokens, context) in enumerate(encoded):
@@ -157,7 +159,7 @@ def _results(report: Report, some: list[Encoded]) -> list[dict[str, Any]]:
     return [
         {
             "name": x.question.name,
-            "question": x.question.prompt,
+            "question": x.question.asked,
             "answers": list(x.question.answers),
             "reply": row.text,
             "right": _is_right(x.question, row.text),

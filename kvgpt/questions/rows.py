@@ -12,8 +12,8 @@ from typing import Any
 
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import parse_object, read_text
+from kvgpt.data.chats import Chat, asking_shape, read_chat
 from kvgpt.data.tables import Record, read_table
-from kvgpt.decoding.chat import Message
 from kvgpt.tokens.tokenizer import require_unicode
 
 LIMIT = 200_000_000  # characters
@@ -27,8 +27,12 @@ EXAMPLE = '{"context": "The code is 7312.", "prompt": "The code is", "answer": "
 class Question:
     name: str  # for messages, such as "questions.csv line 7"
     answers: tuple[str, ...]  # any one of them is right
-    prompt: str | list[Message]
+    prompt: str | Chat
     context: str = ""
+
+    @property
+    def asked(self) -> str | list[dict[str, Any]]:
+        return self.prompt if isinstance(self.prompt, str) else self.prompt.question()[0]
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -38,15 +42,18 @@ def read_questions(path: Path) -> list[Question]:
         return parse_questions((f"{path} record {i}", row) for i, row in enumerate(rows, 1))
     if text.lstrip().startswith("{") or kind in (".jsonl", ".ndjson", ".json"):
         return parse_questions(_json_lines(text, path))
-    table = read_table(
-        io.StringIO(text), str(path), "answer", "\t" if kind == ".tsv" else ",", KEYS
-    )
+    # With no answers of their own, the rows are chats, whose last replies are the answers.
+    has_answers = re.search(r'(?im)(^|[,;|\t])[ "]*answer[ "]*($|[,;|\t])', text[:100_000])
+    column, separator = "answer" if has_answers else None, "\t" if kind == ".tsv" else ","
+    table = read_table(io.StringIO(text), str(path), column, separator, KEYS)
     try:
         cells = [(f"{path} line {number}", row) for number, row in table]
     except UserError as error:
         advice = "it needs a header with answer and prompt"
         raise UserError(
-            str(error).replace("pass --column with a name from its header", advice)
+            str(error)
+            .replace("pass --column with a name from its header", advice)
+            .replace("no column 'text'", "no column 'answer'")
         ) from None
     return parse_questions(cells)
 
@@ -77,16 +84,28 @@ def parse_questions(rows: Iterable[tuple[str, Any]]) -> list[Question]:
 
 
 def _question(name: str, cells: dict[str, Any]) -> Question:
-    if ("prompt" in cells) == ("messages" in cells):
+    # A prompt with an answer is a text to continue, whatever else the row has.
+    unused = ("completion", "instruction") if {"prompt", "answer"} <= cells.keys() else ()
+    shape = asking_shape({key: x for key, x in cells.items() if key not in unused})
+    has_prompt = "prompt" in cells and "prompt" not in (shape or ())
+    if has_prompt == bool(shape):
         raise UserError(f'it needs either a "prompt" or "messages", and has {[*cells]!s:.200}')
     if "context" not in cells and (unread := OTHER_NAMES & cells.keys()):
         raise UserError(f'{min(unread)!r} would not be read: name it "context", or remove it')
     given = cells.get("answer")
+    prompt: str | Chat
+    if shape:
+        prompt = read_chat(cells | {"context": None}, shape, name)
+        messages, reply = prompt.question()
+        if messages[-1]["role"] != "user" or (reply and given is not None and len(shape) == 1):
+            raise UserError(f'beside an "answer", its "{shape[0]}" must end with the user\'s')
+        given = reply if given is None else given
+    else:
+        prompt = _text(cells, "prompt")
     if isinstance(given, str) and re.match(r'\s*\[\s*"', given):  # a list, in a cell of a table
         with suppress(ValueError, RecursionError):
             given = json.loads(given, parse_float=str)
     answers = tuple(_answer(x) for x in (given if isinstance(given, list) and given else [given]))
-    prompt = _text(cells, "prompt") if "prompt" in cells else _messages(cells["messages"])
     return Question(name, answers, prompt, _text(cells, "context"))
 
 
@@ -103,21 +122,3 @@ def _text(cells: dict[str, Any], key: str) -> str:
     if not isinstance(value := cells.get(key, ""), str):
         raise UserError(f"its {key!r} must be text")
     return require_unicode(value.replace("\r\n", "\n"), f"its {key}")
-
-
-def _messages(value: Any) -> list[Message]:
-    if isinstance(value, str):  # from a cell of a table
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
-    well_formed = isinstance(value, list) and all(
-        isinstance(x, dict) and all(isinstance(x.get(key), str) for key in ("role", "content"))
-        for x in value
-    )
-    if not well_formed or not value or value[-1]["role"] != "user":
-        raise UserError(
-            '"messages" must be a list like [{"role": "user", "content": "Why?"}], which ends '
-            "with the user's"
-        )
-    return [{"role": x["role"], "content": x["content"]} for x in value]

@@ -12,7 +12,7 @@ from typing import Any
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.common.files import parse_object, read_json, read_text, write_json
 from kvgpt.options import build
-from kvgpt.tokens.tokenizer import END_OF_TEXT, Tokenizer, byte_alphabet, byte_level_bpe
+from kvgpt.tokens.tokenizer import END_OF_TEXT, Tokenizer, merges_of
 
 Json = dict[str, Any]
 LIMIT = 200_000_000  # characters in a vocabulary
@@ -108,16 +108,6 @@ def _apply_rules(backend: Any, kind: str, settings: Json) -> None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes]) if own_split else to_bytes
 
 
-def _merges(ranks: dict[str, int]) -> list[tuple[str, str]]:
-    """For a vocabulary that lists none: any two tokens that make a third, the lowest rank first."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-
-
 def _from_older_files(folder: Path, kind: str | None, settings: Json) -> Any:
     """The vocabulary of a folder that has no tokenizer.json."""
     import tokenizers
@@ -127,7 +117,7 @@ def _from_older_files(folder: Path, kind: str | None, settings: Json) -> Any:
 
         pieces = ModelProto.FromString((folder / "tokenizer.model").read_bytes()).pieces
         vocab = {x.piece: i for i, x in enumerate(pieces)}
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, _merges(vocab)))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges_of(vocab)))
         backend.add_special_tokens([x.piece for x in pieces if x.type == x.CONTROL])
         if not _unnamed(settings):  # as in transformers, a list of its own replaces these
             backend.add_special_tokens([x.piece for x in pieces if x.type == x.USER_DEFINED])
@@ -243,21 +233,6 @@ def import_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _as_tokenizer_json(tokenizer: Tokenizer) -> str:
-    if tokenizer.kind == "huggingface":
-        return tokenizer.spec
-    ranks, pattern = {bytes([b]): b for b in range(256)}, ""
-    if tokenizer.kind == "tiktoken":
-        ranks = tokenizer.backend._mergeable_ranks
-        # There `{1,3}+` is possessive; in tokenizers' dialect it would repeat. `$` differs too.
-        pattern = tokenizer.backend._pat_str.replace("}+", "}").replace("$", r"\z")
-    letters = {byte: letter for letter, byte in byte_alphabet().items()}
-    vocab = {"".join(letters[b] for b in token): rank for token, rank in ranks.items()}
-    backend = byte_level_bpe(vocab | {END_OF_TEXT: tokenizer.eos_ids[0]}, _merges(vocab), pattern)
-    backend.add_special_tokens([END_OF_TEXT])
-    return str(backend.to_str())
-
-
 def generation_settings(tokenizer: Tokenizer) -> Json:
     """The source's, if the model came from one, and with every end token."""
     kept = {
@@ -271,7 +246,7 @@ def generation_settings(tokenizer: Tokenizer) -> Json:
 def export_tokenizer(tokenizer: Tokenizer, family: str, folder: Path) -> None:
     import tokenizers
 
-    spec = _as_tokenizer_json(tokenizer)
+    spec = tokenizer.as_huggingface.spec
     names = tokenizer.special_names or {"eos_token": END_OF_TEXT}
     settings: Json = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
     if family == "qwen2":

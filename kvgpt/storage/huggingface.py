@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kvgpt.common.allocation import empty_like_all
 from kvgpt.common.console import note
+from kvgpt.common.device import dtype_name
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import atomic, read_json, require_new, write_json
 from kvgpt.common.tidy import leaving_no_trace
@@ -24,7 +25,7 @@ from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import build
 from kvgpt.storage.hf_tokenizer import export_tokenizer, generation_settings
 from kvgpt.storage.hub import WEIGHTS, adapter_error, weight_files
-from kvgpt.storage.stock import is_stock
+from kvgpt.storage.stock import require_stock
 from kvgpt.storage.weights import (
     TensorFile,
     assemble,
@@ -35,7 +36,8 @@ from kvgpt.tokens.tokenizer import Tokenizer
 
 CLASSES = {
     "gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM",
+    "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM", "arcee": "ArceeForCausalLM",
+    "nemotron": "NemotronForCausalLM", "stablelm": "StableLmForCausalLM",
 }  # fmt: skip
 # Our config field: (their key, their default).
 GPT2_KEYS = {
@@ -66,7 +68,28 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "qwen2": QWEN_DEFAULTS,
     "qwen3": QWEN_DEFAULTS | {"head_dim": 128},
+    "arcee": {
+        "hidden_size": 2560, "intermediate_size": 18_432, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    },
+    "nemotron": {
+        "vocab_size": 256_000, "hidden_size": 6144, "intermediate_size": 24_576,
+        "num_attention_heads": 48, "max_position_embeddings": 4096, "norm_eps": 1e-5,
+    },
+    "stablelm": {
+        "vocab_size": 50_304, "hidden_size": 2560, "intermediate_size": 6912,
+        "num_key_value_heads": 32, "max_position_embeddings": 4096, "layer_norm_eps": 1e-5,
+    },
 }  # fmt: skip
+# Three families are Llama with another MLP or another norm.
+BLOCKS = {
+    "arcee": {"mlp": "relu2", "norm": "rms"},
+    "nemotron": {"mlp": "relu2", "norm": "layer"},
+    "stablelm": {"mlp": "swiglu", "norm": "layer"},
+}
+EPSILON_KEYS = {"nemotron": "norm_eps", "stablelm": "layer_norm_eps"}
+USUAL_ROTARY_SHARE = {"nemotron": 0.5, "stablelm": 0.25}  # of a head. We rotate all of it.
+WITH_BIAS_SWITCHES = ("llama", "qwen3", "arcee", "nemotron")
 GPT2_FIXED = {"mlp": "gelu", "norm": "layer", "positions": "learned", "bias": "all"}
 LLAMA_FIXED = {"mlp": "swiglu", "norm": "rms", "positions": "rope"}
 ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
@@ -96,7 +119,8 @@ def _rope_settings(raw: dict[str, Any], context: int) -> dict[str, Any]:
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}  # transformers 4, and 5
     if not isinstance(rope, dict) or any(isinstance(x, dict) for x in rope.values()):
         raise UserError("the RoPE settings in config.json must be one object, for all layers")
-    for source in (raw, rope):
+    usual = {"partial_rotary_factor": USUAL_ROTARY_SHARE.get(raw["model_type"])}
+    for source in (raw, usual | raw | rope):
         _require(source, "partial_rotary_factor", 1)
     _require(raw, "rope_interleaved", False)
     key = "rope_type" if "rope_type" in rope else "type"
@@ -112,12 +136,21 @@ def _rope_settings(raw: dict[str, Any], context: int) -> dict[str, Any]:
 
 
 def _window_settings(raw: dict[str, Any], family: str, layers: int) -> dict[str, Any]:
-    if family == "llama" or (family != "mistral" and not raw.get("use_sliding_window")):
+    if family != "mistral" and not (family.startswith("qwen") and raw.get("use_sliding_window")):
         return {}
     first = 0 if family == "mistral" else raw.get("max_window_layers", 28)
     kinds = raw.get("layer_types") or ["full_attention"] * min(first, layers)
     full_layers = [i for i, kind in enumerate(kinds) if kind == "full_attention"]
     return {"window": raw.get("sliding_window", 4096) or 0, "full_layers": full_layers}
+
+
+def _keys(family: str) -> dict[str, tuple[str, Any]]:
+    keys: dict[str, tuple[str, Any]] = dict(GPT2_KEYS if family == "gpt2" else LLAMA_KEYS)
+    if family in EPSILON_KEYS:
+        keys["norm_eps"] = EPSILON_KEYS[family], 1e-5
+    if family == "stablelm":  # its heads always share the width out among them
+        del keys["head_dim"]
+    return keys
 
 
 def import_config(raw: dict[str, Any]) -> GPTConfig:
@@ -137,39 +170,48 @@ def import_config(raw: dict[str, Any]) -> GPTConfig:
         _require(raw, "activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
         _require(raw, "add_cross_attention", False)
         raw = raw | {key: raw[alias] for alias, key in GPT2_ALIASES.items() if alias in raw}
-    keys: dict[str, tuple[str, Any]] = dict(GPT2_KEYS if family == "gpt2" else LLAMA_KEYS)
-    raw = FAMILY_DEFAULTS.get(family, {}) | raw
+    keys, raw = _keys(family), FAMILY_DEFAULTS.get(family, {}) | raw
     values = {
         ours: default if raw.get(key) is None else raw[key] for ours, (key, default) in keys.items()
     }
     if family == "gpt2":
         return build(GPTConfig, values | GPT2_FIXED)
-    _require(raw, "hidden_act", "silu", "swish")
+    block = LLAMA_FIXED | BLOCKS.get(family, {})
+    _require(raw, "hidden_act", *(["relu2"] if block["mlp"] == "relu2" else ["silu", "swish"]))
+    for key in ("qk_layernorm", "use_parallel_residual") if family == "stablelm" else ():
+        _require(raw, key, False)
     shape = build(GPTConfig, values)
     values |= _rope_settings(raw, shape.context) | _window_settings(raw, family, shape.n_layer)
-    biased = family in ("llama", "qwen3") and len(_missing_biases(raw)) < 2
-    values["bias"] = "qkv" if family == "qwen2" else "all" if biased else "none"
-    return build(GPTConfig, values | LLAMA_FIXED | {"qk_norm": family == "qwen3"})
+    biased = family in WITH_BIAS_SWITCHES and len(_missing_biases(raw)) < 2
+    only_qkv = family == "qwen2" or (family == "stablelm" and raw.get("use_qkv_bias"))
+    values["bias"] = "qkv" if only_qkv else "all" if biased else "none"
+    return build(GPTConfig, values | block | {"qk_norm": family == "qwen3"})
 
 
 def export_config(config: GPTConfig) -> dict[str, Any]:
     """Their config.json, or an error that names the settings which they have no place for."""
+    block = {"mlp": config.mlp, "norm": config.norm}
     if config.positions == "learned":
         family = "gpt2"
+    elif block in BLOCKS.values():
+        family = next(name for name, other in BLOCKS.items() if other == block)
     elif config.qk_norm or config.bias == "qkv":
         family = "qwen3" if config.qk_norm else "qwen2"
     else:
         family = "mistral" if config.window else "llama"
-    keys = GPT2_KEYS if family == "gpt2" else LLAMA_KEYS
-    raw = {key: getattr(config, ours) for ours, (key, _) in keys.items()}
+    raw = {key: getattr(config, ours) for ours, (key, _) in _keys(family).items()}
     raw |= {"model_type": family, "architectures": [CLASSES[family]]}
     if family != "gpt2":
         raw["rope_theta"] = config.rope_theta
         if config.rope_scaling:
             scaling = dict(zip(ROPE_SCALING, config.rope_scaling, strict=True))
             raw["rope_scaling"] = {"rope_type": "llama3", **scaling}
-    if family == "llama":
+    if family in USUAL_ROTARY_SHARE:
+        raw["partial_rotary_factor"] = 1.0
+    if family in ("llama", "arcee", "nemotron"):
         raw["attention_bias"] = raw["mlp_bias"] = config.bias == "all"
+    elif family == "stablelm":
+        raw["use_qkv_bias"] = config.bias == "qkv"
     elif family != "gpt2":
         raw["sliding_window"] = config.window or None
     if family.startswith("qwen") and config.window:
@@ -182,8 +224,7 @@ def export_config(config: GPTConfig) -> dict[str, Any]:
     if lost:
         changes = "; ".join(f"{key} is {ours[key]!r}, not {theirs[key]!r}" for key in lost)
         raise UserError(
-            f"transformers' {CLASSES[family]} cannot hold this model: {changes}. "
-            "Runs of configs/llama.toml can be exported"
+            f"the nearest published family, {family}, cannot hold this model: {changes}"
         )
     return raw
 
@@ -194,6 +235,8 @@ def _names(model: GPT) -> Iterator[tuple[str, list[str], bool]]:
     base, layers, names = (
         ("transformer", "h", GPT2_NAMES) if gpt2 else ("model", "layers", LLAMA_NAMES)
     )
+    if model.config.mlp == "relu2" and not gpt2:  # it has no gate
+        names = names | {"mlp.up": "mlp.up_proj"}
     for name, weight in model.state_dict().items():
         match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name)
         if name == "head.weight":
@@ -236,9 +279,9 @@ def _settle_tying(
 
 def _missing_biases(raw: dict[str, Any]) -> tuple[str, ...]:
     """model.py has biases in attention and the MLP, or in neither. The others are then zero."""
-    if raw["model_type"] not in ("llama", "qwen3"):
+    if raw["model_type"] not in WITH_BIAS_SWITCHES:
         return ()
-    mlp = raw["model_type"] == "llama" and raw.get("mlp_bias")
+    mlp = raw["model_type"] != "qwen3" and raw.get("mlp_bias")
     return (() if raw.get("attention_bias") else (".attn.",)) + (() if mlp else (".mlp.",))
 
 
@@ -246,6 +289,11 @@ def _query_factor(raw: dict[str, Any], config: GPTConfig, layer: int) -> float:
     """GPT-2 has two other scales for its scores. They fold into the queries' weights."""
     factor = 1.0 if raw.get("scale_attn_weights", True) else math.sqrt(config.head_dim)
     return factor / (layer + 1) if raw.get("scale_attn_by_inverse_layer_idx") else factor
+
+
+def _stored_less_one(family: str, name: str) -> bool:
+    """Nemotron adds 1 to each norm's gains."""
+    return family == "nemotron" and name.endswith("norm.weight")
 
 
 def _leave_out(extra: list[str], raw: dict[str, Any], folder: Path) -> None:
@@ -299,33 +347,37 @@ def import_model(folder: Path, device: torch.device, dtype: torch.dtype) -> GPT:
     for name, theirs, transposed in sources:
         parts = [stored[key]().t() if transposed else stored[key]() for key in theirs]
         _fill(weights[name], parts, f"{theirs[0]} in {folder}")
+        if _stored_less_one(raw["model_type"], name):
+            weights[name] += 1
         if gpt2 and ".qkv." in name:
             weights[name][: config.n_embd] *= _query_factor(raw, config, int(name.split(".")[1]))
     return assemble(config, weights, folder)
 
 
-@leaving_no_trace()
-def export(model: GPT, tokenizer: Tokenizer, out: Path) -> None:
-    raw, config = export_config(model.config), model.config
-    require_new(out)
-    if not is_stock(model):
-        raise UserError(
-            "model.py has been edited in a way that changes its results, so transformers would "
-            "compute something else from these weights"
-        )
-    weights: dict[str, Tensor] = {}
-    ours = model.state_dict()
+def their_weights(model: GPT) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each of their names, our weight for it, and whether they store that transposed."""
+    config, ours = model.config, model.state_dict()
+    qkv = [n * config.head_dim for n in (config.n_head, config.n_kv_head, config.n_kv_head)]
     for name, theirs, transposed in _names(model):
-        weight = ours[name].T if transposed else ours[name]
-        heads = [config.n_head, config.n_kv_head, config.n_kv_head]
-        sizes = [n * config.head_dim for n in heads]
-        parts = weight.split(sizes) if len(theirs) == 3 else weight.chunk(len(theirs))
+        parts = ours[name].split(qkv) if len(theirs) == 3 else ours[name].chunk(len(theirs))
         for key, part in zip(theirs, parts, strict=True):
-            weights[key] = part.clone(memory_format=torch.contiguous_format)
+            yield key, part, transposed
+
+
+@leaving_no_trace()
+def export(model: GPT, tokenizer: Tokenizer, out: Path, dtype: torch.dtype = torch.float32) -> None:
+    raw = export_config(model.config)
+    require_new(out)
+    require_stock(model, "transformers")
+    weights: dict[str, Tensor] = {}
+    for key, weight, transposed in their_weights(model):
+        weight = weight - 1 if _stored_less_one(raw["model_type"], key) else weight
+        weight = weight.T if transposed else weight
+        weights[key] = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
     generation = generation_settings(tokenizer)
     raw |= {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     with atomic(out) as folder:
         folder.mkdir()
         write_tensors(weights, folder / WEIGHTS)
-        write_json(folder / "config.json", raw | {"dtype": "float32"})
+        write_json(folder / "config.json", raw | {"dtype": dtype_name(dtype)})
         export_tokenizer(tokenizer, raw["model_type"], folder)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from kvgpt.common.errors import UserError
 from kvgpt.model import GPT, Block, GPTConfig
 from kvgpt.storage.manifest import LongProbe
 from kvgpt.storage.probe import long_probe, octaves_agree, probe
@@ -17,6 +18,7 @@ DESIGNS = [
     (GPTConfig(16, 48, 2, 16, 4, 2, mlp="swiglu", window=9, full_layers=(0,), qk_norm=True,
                rope_scaling=(4.0, 1.0, 4.0, 16)),
      [-0.584427, 0.347746, 2.02908, 1.28335]),
+    (GPTConfig(16, 48, 2, 16, 4, 2, mlp="relu2"), [-0.628381, 1.81634, -1.41405, -0.228776]),
 ]  # fmt: skip
 # For edits that act only on a long text. Its RoPE angles are exact on any machine.
 LONG_DESIGN = GPTConfig(16, 2**17 - 1, 2, 16, 4, 2, mlp="swiglu", rope_theta=2.0**16)
@@ -71,3 +73,11 @@ def is_stock(model: GPT) -> bool:
     now = long_probe(fixed_model(LONG_DESIGN), LONG_NUMBERS.run)
     agree = octaves_agree(now, LONG_NUMBERS, LONG_DESIGN.context, drift=0)
     return all(agree[: max(1, (context - 1).bit_length())])
+
+
+def require_stock(model: GPT, reader: str) -> None:
+    if not is_stock(model):
+        raise UserError(
+            f"model.py has been edited in a way that changes its results, so {reader} would "
+            "compute something else from these weights"
+        )

@@ -1,14 +1,14 @@
 """Text to token ids and back: raw bytes, a tiktoken encoding, or a Hugging Face tokenizer.
 
 One rule holds for all three: text is only ever text. `<|endoftext|>` in a file or a prompt is
-spelled out like any other characters, and never becomes the special token.
+spelled out like any other characters. Only `with_special_tokens` reads it as the special token.
 """
 
 import base64
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from kvgpt.common.errors import UserError
 from kvgpt.tokens.pieces import Piece, pieces
 
 Ids = NDArray[np.integer[Any]]
+Message = dict[str, Any]  # a role and its content, and perhaps more, such as tool calls
 END_OF_TEXT = "<|endoftext|>"
 BROKEN = "\ufffd"  # what part of a character decodes to
 # Characters with no place to cut between tokens. tiktoken crashes on far longer runs of spaces.
@@ -51,7 +52,7 @@ class Tokenizer:
     def has_the_ids_of(self, other: "Tokenizer") -> bool:
         """Whether each id means the same in both. They may still cut a text differently."""
         if not self.kind == other.kind == "huggingface":
-            return self == other
+            return (self.kind, self.spec, self.eos_ids) == (other.kind, other.spec, other.eos_ids)
         ours, theirs = self.backend.get_vocab().items(), other.backend.get_vocab().items()
         return bool(ours <= theirs or theirs <= ours)
 
@@ -80,6 +81,43 @@ class Tokenizer:
     def use_backend(self, backend: Any) -> None:
         """One that was built from `spec`, which then need not be parsed again."""
         vars(self)["backend"] = _for_plain_text(backend)
+
+    @cached_property
+    def as_huggingface(self) -> "Tokenizer":
+        """The same tokenizer, as a tokenizer.json."""
+        if self.kind == "huggingface":
+            return self
+        ranks, pattern = {bytes([b]): b for b in range(256)}, ""
+        if self.kind == "tiktoken":
+            ranks = self.backend._mergeable_ranks
+            # There `{1,3}+` is possessive; in tokenizers' dialect it would repeat. `$` differs too.
+            pattern = self.backend._pat_str.replace("}+", "}").replace("$", r"\z")
+        letters = {byte: letter for letter, byte in byte_alphabet().items()}
+        vocab = {"".join(letters[b] for b in token): rank for token, rank in ranks.items()}
+        backend = byte_level_bpe(vocab | {END_OF_TEXT: self.eos_ids[0]}, merges_of(vocab), pattern)
+        backend.add_special_tokens([END_OF_TEXT])
+        return replace(self, kind="huggingface", spec=backend.to_str())
+
+    @cached_property
+    def with_special_tokens(self) -> "Tokenizer":
+        """A tokenizer that reads a special token's name as that token."""
+        return _ReadingSpecialTokens(**self.as_huggingface.__getstate__())
+
+    @cached_property
+    def chat_markers(self) -> list[str]:
+        """The names of the special tokens that the chat template writes."""
+        template = self.chat_template or ""
+        by_variable = {name for key, name in self.special_names.items() if key in template}
+        return [x for x in self.special_tokens.values() if x in template or x in by_variable]
+
+    def require_no_markers(self, text: str, name: str) -> None:
+        """Someone may have applied the template, or may only be quoting it."""
+        if marker := next((x for x in self.chat_markers if x in text), None):
+            raise UserError(
+                f"{name} holds {marker}, which is one of this model's chat markers. Add "
+                "--special-tokens to read it as that token, or --no-special-tokens to keep it as "
+                "text"
+            )
 
     @cached_property
     def valid_ids(self) -> Ids:
@@ -165,16 +203,14 @@ class Tokenizer:
         require_unicode(text, "the text")
         return [i for ids in self.encode_pieces(list(self.cut([text]))) for i in ids.tolist()]
 
-    def encode_with_special_tokens(self, text: str) -> list[int]:
-        """The one exception to the rule, for what a chat template has written."""
-        self.backend.encode_special_tokens = False
-        try:
-            return list(self.backend.encode(text, add_special_tokens=False).ids)
-        finally:
-            self.backend.encode_special_tokens = True
-
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.prefix + self.encode(text) or self.start
+    def encode_prompt(self, text: str, special_tokens: bool | None = False) -> list[int]:
+        """`special_tokens` is the flag of that name: None refuses a text with a chat marker."""
+        if special_tokens is None:
+            self.require_no_markers(text, "the prompt")
+        ids = (self.with_special_tokens if special_tokens else self).encode(text)
+        if special_tokens and self.opening(ids):  # the text has brought its own
+            return ids
+        return self.prefix + ids or self.start
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens have no text, and a broken character becomes U+FFFD."""
@@ -195,10 +231,13 @@ class Tokenizer:
         ids = [i for i in ids if i != self.eos_ids[0]]
         return bytes(ids if self.kind == "bytes" else self.backend.decode_bytes(ids))
 
+    def bytes_of(self, tokens: Ids) -> int:
+        ids, counts = np.unique(tokens, return_counts=True)
+        return int(np.dot([self._size(token) for token in ids.tolist()], counts))
+
     def count_bytes(self, windows: Ids) -> int:
         """The UTF-8 bytes of all but each row's first token. A token may be part of a letter."""
-        ids, counts = np.unique(windows[:, 1:], return_counts=True)
-        total = int(np.dot([self._size(token) for token in ids.tolist()], counts))
+        total = self.bytes_of(windows[:, 1:])
         if added := sum(map(self._size, self.plain_word)) - 1:  # a space before each document
             firsts = windows[:, 1:][windows[:, :-1] == self.start[-1]].tolist()
             total -= added * sum(self.decode_midway([token]).startswith(" ") for token in firsts)
@@ -221,6 +260,16 @@ class Tokenizer:
             return len(text.encode())
         # It holds part of a character: as one byte in hex, or with a letter for each byte.
         return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling) else len(spelling)
+
+
+class _ReadingSpecialTokens(Tokenizer):
+    def new_backend(self) -> Any:
+        backend = super().new_backend()
+        backend.encode_special_tokens = False
+        return backend
+
+    def spelled_out(self, ids: list[int]) -> list[int]:
+        return ids
 
 
 def _for_plain_text(backend: Any) -> Any:
@@ -251,6 +300,16 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     return Tokenizer("huggingface", backend.to_str(), (backend.token_to_id(END_OF_TEXT),))
+
+
+def merges_of(ranks: dict[str, int]) -> list[tuple[str, str]]:
+    """For a vocabulary that lists none: any two tokens that make a third, the lowest rank first."""
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
 
 
 def byte_level_bpe(vocab: dict[str, int], merges: list[tuple[str, str]], split: str = "") -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from kvgpt.data.replies import is_scored, plain
 from kvgpt.evaluate import rows_per_chunk
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.model import GPT
@@ -50,10 +51,15 @@ class Loss(nn.Module):
     """Call it with a batch. It is a module, so that several processes can share its gradients."""
 
     def __init__(
-        self, model: GPT, dtype: torch.dtype, batch_loss: BatchLoss, teacher: GPT | None = None
+        self,
+        model: GPT,
+        dtype: torch.dtype,
+        batch_loss: BatchLoss,
+        teacher: GPT | None = None,
+        chats: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.dtype = model, dtype
+        self.model, self.dtype, self.chats = model, dtype, chats
         self.batch_loss = distillation(teacher) if teacher else batch_loss
         # A fast path replaces these two.
         self.mean_over_tokens: MeanOverTokens = in_chunks
@@ -65,5 +71,11 @@ class Loss(nn.Module):
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def forward(self, batch: Tensor) -> Tensor:
+        def over_replies(loss: TokenLoss, model: GPT, features: Tensor, targets: Tensor) -> Tensor:
+            scored = is_scored(batch[:, 1:])
+            return self.mean_over_tokens(loss, model, features[scored][None], targets[scored][None])
+
         with self.autocast(batch.device), self.kernels():
+            if self.chats:
+                return self.batch_loss(self.model, plain(batch), over_replies)
             return self.batch_loss(self.model, batch, self.mean_over_tokens)

@@ -14,7 +14,7 @@ from kvgpt.evaluate import rows_per_chunk, tokens_per_batch
 from kvgpt.model import GPT
 from kvgpt.storage.weights import count_parameters
 from kvgpt.training.loss import Loss
-from kvgpt.training.optim import muon_weights
+from kvgpt.training.optim import block_matrices
 
 HEADROOM = 0.8  # the share of free memory that a chosen micro-batch may take
 MOST_TOKENS = 2**16  # in a chosen micro-batch. A GPU is busy long before that.
@@ -30,12 +30,13 @@ class TrainingMemory:
     builds_masks: bool
     free: int  # bytes, before the model is on the device
     asked_micro_batch: int | None
+    muon: bool = True
     unforeseen: tuple[int, int] = (0, 0)  # bytes that an edit keeps: in all, and for each row
 
     def peak(self, rows: int, compiled: bool) -> int:
         """With `rows` sequences in each pass. A compiled run is checked by a plain pass."""
         weights = count_parameters(self.model)
-        with_adam = weights - sum(weight.numel() for weight in muon_weights(self.model))
+        with_adam = weights - sum(weight.numel() for weight in self.muon_weights())
         lasting = 4 * (2 * weights + with_adam)  # fp32 weights, and the optimiser's state
         gradients = 4 * weights
         one_pass = max(self.pass_bytes(rows, kind) for kind in {False, compiled})
@@ -90,12 +91,15 @@ class TrainingMemory:
         config = self.model.config
         return config.n_head // config.n_kv_head * self.context**2
 
+    def muon_weights(self) -> list[torch.nn.Parameter]:
+        return block_matrices(self.model) if self.muon else []
+
     def muon_bytes(self) -> int:
         """It stacks the matrices of one shape, and makes a few copies of the stack."""
         stacks: Counter[torch.Size] = Counter()
-        for weight in muon_weights(self.model):
+        for weight in self.muon_weights():
             stacks[weight.shape] += weight.numel()
-        return 14 * max(stacks.values())
+        return 14 * max(stacks.values(), default=0)
 
     def validation_bytes(self) -> int:
         config = self.model.config

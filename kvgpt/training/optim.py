@@ -1,4 +1,4 @@
-"""Muon for the matrices inside the blocks, AdamW for the rest, and the schedule.
+"""Muon or AdamW for the matrices inside the blocks, AdamW for the rest, and the schedule.
 
 The AdamW is torch's, through its functional form. Making any `torch.optim.Optimizer` imports the
 compiler, which takes 1.2 s of a 6 s run. And torch's Muon works on one matrix at a time in bf16,
@@ -42,7 +42,7 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x
 
 
-def muon_weights(model: GPT) -> list[nn.Parameter]:
+def block_matrices(model: GPT) -> list[nn.Parameter]:
     return [weight for weight in model.blocks.parameters() if weight.ndim >= 2]
 
 
@@ -65,14 +65,15 @@ class Optimizer:
         # What a checkpoint stores: running means of the gradients, and of their squares.
         self.state = {"steps": torch.zeros((), device=model.embed.weight.device)}
         self.adam: dict[str, Tensor] = {}
+        self.adam_matrices: dict[str, Tensor] = {}  # only matrices have weight decay
         self.muon: dict[torch.Size, dict[str, Tensor]] = defaultdict(dict)  # batched by shape
-        for_muon = set(muon_weights(model))
+        matrices = set(block_matrices(model))
         for name, weight in model.named_parameters():
             self.state[f"mean.{name}"] = torch.zeros_like(weight)
-            if weight in for_muon:
+            if weight in matrices and options.optimizer != "adamw":
                 self.muon[weight.shape][name] = weight
             else:
-                self.adam[name] = weight
+                (self.adam_matrices if weight in matrices else self.adam)[name] = weight
                 self.state[f"square.{name}"] = torch.zeros_like(weight)
         if saved:
             for name, value in self.state.items():
@@ -82,7 +83,8 @@ class Optimizer:
     def step(self) -> None:
         for shape, group in self.muon.items():
             self.muon_step(shape, group)
-        self.adam_step()
+        self.adam_step(self.adam_matrices, self.options.weight_decay)
+        self.adam_step(self.adam, weight_decay=0.0)
         self.state["steps"] += 1
 
     def zero_grad(self) -> None:
@@ -111,8 +113,8 @@ class Optimizer:
         torch._foreach_mul_(weights, 1 - lr * self.options.weight_decay)
         torch._foreach_add_(weights, updates, alpha=-lr * tallness**0.5)
 
-    def adam_step(self) -> None:
-        names, weights, grads = self.with_gradients(self.adam)
+    def adam_step(self, group: dict[str, Tensor], weight_decay: float) -> None:
+        names, weights, grads = self.with_gradients(group)
         if not names:
             return
         adamw(
@@ -127,7 +129,7 @@ class Optimizer:
             beta1=ADAM_BETAS[0],
             beta2=ADAM_BETAS[1],
             lr=(self.options.adam_lr or 0.0) * self.lr_multiplier,
-            weight_decay=0.0,
+            weight_decay=weight_decay,
             eps=1e-10,
             maximize=False,
         )

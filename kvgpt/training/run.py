@@ -16,7 +16,8 @@ from kvgpt.common.device import choose_dtype, clock, device_name, dtype_name, pe
 from kvgpt.common.display import Shown, in_notebook
 from kvgpt.common.errors import UserError
 from kvgpt.common.tidy import leaving_no_trace, training_on
-from kvgpt.data.corpus import prepare, training_batch
+from kvgpt.common.units import counted
+from kvgpt.data.corpus import hold_out_chats, prepare, training_batch
 from kvgpt.evaluate import Score
 from kvgpt.fast.paths import PLAIN
 from kvgpt.options import TrainOptions
@@ -24,6 +25,7 @@ from kvgpt.storage import checkpoint
 from kvgpt.storage.manifest import Training, read_manifest
 from kvgpt.storage.weights import count_parameters
 from kvgpt.training import setup
+from kvgpt.training.chats import at_full_length, in_passes, reply_tokens
 from kvgpt.training.distributed import Processes
 from kvgpt.training.loss import BatchLoss, Loss
 from kvgpt.training.metrics import Metrics, flops_per_token, summary, utilisation
@@ -60,19 +62,25 @@ class Run:
     def __init__(
         self, plan: setup.Plan, folder: Path, processes: Processes, batch_loss: BatchLoss
     ) -> None:
+        # The data.
+        corpus = prepare(plan.options, plan.tokenizer)
+        if corpus.chats:
+            plan = setup.for_chats(plan, corpus.whole())
+            self.train_text, self.val_text = hold_out_chats(
+                corpus.whole().chats_within(plan.context)
+            )
+        else:
+            self.train_text, self.val_text = corpus.split()
         self.plan, self.folder, self.processes = plan, folder, processes
         self.options, self.tokenizer, self.device = plan.options, plan.tokenizer, processes.device
         self.dtype = setup.training_dtype(plan, self.device)  # the weights themselves stay in fp32
-
-        # The data.
-        corpus = prepare(self.options, self.tokenizer)
-        self.train_text, self.val_text = corpus.split()
         self.checksum = corpus.checksum
         setup.check_data(plan, self.train_text, self.val_text, self.checksum)
         self.steps = setup.count_steps(plan, self.train_text)
         self.steps_done = self.first_step = plan.saved.latest.step if plan.saved else 0
         self.rows = self.options.batch_size // processes.size
-        self.step_tokens = self.options.batch_size * plan.context
+        row_tokens = len(self.train_text) // len(self.train_text.starts) if plan.chats else None
+        self.step_tokens = self.options.batch_size * (row_tokens or plan.context)
         self.upcoming: dict[int, Future[Tensor]] = {}
 
         # The model and its optimiser.
@@ -83,16 +91,17 @@ class Run:
         self.scaler = new_scaler(self.device, self.dtype, plan.optimizer)
         note(
             f"{count_parameters(self.model):,} parameters, {attention_kind(self.model)}; "
-            f"{self.steps:,} steps of {self.step_tokens:,} tokens from {len(self.train_text):,}; "
-            f"{device_name(self.device)}"
+            f"{self.steps:,} steps of {self.describe_data()}; {device_name(self.device)}"
         )
 
         # The fastest way to compute the loss.
-        plain = Loss(self.model, self.dtype, batch_loss, teacher)
-        self.choice = choose_path(
-            plain, self.cut_batch(0), self.options, memory, self.steps, self.steps_done
-        )
-        self.batch_loss = processes.parallel(self.choice.loss)
+        plain = Loss(self.model, self.dtype, batch_loss, teacher, plan.chats)
+        sample = self.cut_batch(0)[: self.rows]
+        if plan.chats:
+            sample = at_full_length(sample, plan.context)
+        self.choice = choose_path(plain, sample, self.options, memory, self.steps, self.steps_done)
+        self.loss = processes.parallel(self.choice.loss)
+        self.reply_tokens_per_row = 0.0  # in this step's chats, over all processes
         fused = self.choice.path != PLAIN and self.device.type == "cuda"
         self.val_settings: dict[str, Any] = {
             "context": plan.context,
@@ -108,6 +117,14 @@ class Run:
         self.timed_from = 0.0
         self.steps_logged = self.steps_done
 
+    def describe_data(self) -> str:
+        if not self.plan.chats:
+            return f"{self.step_tokens:,} tokens from {len(self.train_text):,}"
+        chats = f"{counted(self.options.batch_size, 'chat')} from {len(self.train_text.starts):,}"
+        if self.val_text is self.train_text:
+            return f"{chats}, too few to hold any out, so validation is on them too"
+        return f"{chats}, with {len(self.val_text.starts):,} more held out"
+
     def remaining_steps(self) -> Iterator[int]:
         self.timed_from = clock(self.device)
         while self.steps_done < self.steps and not self.signal:
@@ -117,28 +134,37 @@ class Run:
             yield self.steps_done - 1
 
     def cut_batch(self, step: int) -> Tensor:
-        """Every process cuts the same batch, and takes its own rows of it."""
         options, context = self.options, self.plan.context
         tokens = training_batch(
             self.train_text, step, options.batch_size, context, options.seed, self.tokenizer.prefix
         )
-        first = self.processes.rank * self.rows
-        mine = torch.from_numpy(tokens[first : first + self.rows])
-        return mine.pin_memory() if self.device.type == "cuda" else mine
+        batch = torch.from_numpy(tokens)
+        return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def get_batch(self, step: int) -> Tensor:
-        """The next one is cut meanwhile."""
+        """Every process cuts the same batch, and takes its own rows. The next is cut meanwhile."""
         ready = self.upcoming.pop(step, None)
         batch = ready.result() if ready else self.cut_batch(step)
         self.upcoming = {step + 1: self.loader.submit(self.cut_batch, step + 1)}
+        if self.plan.chats:
+            self.reply_tokens_per_row = int(reply_tokens(batch)) / len(batch)
+        mine = batch[self.processes.rank * self.rows :][: self.rows]
         # Only from pinned memory is it safe not to wait for the copy.
-        return batch.to(self.device, non_blocking=self.device.type == "cuda")
+        return mine.to(self.device, non_blocking=self.device.type == "cuda")
 
     def micro_batches(self, batch: Tensor) -> Iterator[Tensor]:
-        parts = batch.split(self.choice.micro_batch)
+        parts = list(batch.split(self.choice.micro_batch))
+        if self.plan.chats:
+            parts = in_passes(batch, room=self.choice.micro_batch * self.plan.context)
         for part in parts:
-            with self.processes.accumulating(self.batch_loss, more_to_come=part is not parts[-1]):
+            with self.processes.accumulating(self.loss, more_to_come=part is not parts[-1]):
                 yield part
+
+    def batch_loss(self, part: Tensor) -> Tensor:
+        loss: Tensor = self.loss(part)
+        if self.plan.chats:  # each token of a reply counts alike, whichever part it is in
+            loss = loss * (reply_tokens(part) / len(part) / self.reply_tokens_per_row)
+        return loss
 
     @property
     def tokens_per_second(self) -> float:

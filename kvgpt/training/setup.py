@@ -24,12 +24,16 @@ from kvgpt.training.memory import TrainingMemory
 from kvgpt.variants.registry import make_config
 
 FRESH_LR = 0.02, 0.02  # Muon, AdamW
+FRESH_ADAMW_LR = 3e-3  # when it trains the matrices too
 PRETRAINED_LR = 1e-3, 1e-4
 UPTRAINING_SHARE = 0.25  # of the learning rates that one of our own runs was trained with
+LONGEST_CHAT = 2048  # tokens that are trained on, unless --context says otherwise
+CPU_CHAT_TOKENS = 2048  # in one pass
+FEWEST_CHAT_STEPS = 40
 # Changing one of these would make a resumed run a different experiment.
 FIXED_ON_RESUME = [
     "batch_size", "muon_lr", "adam_lr", "weight_decay", "warmup", "decay", "seed", "tokenizer",
-    "init", "teacher", "val_tokens",
+    "init", "teacher", "val_tokens", "optimizer",
 ]  # fmt: skip
 
 
@@ -42,6 +46,7 @@ class Plan:
     weights: dict[str, Tensor] | None = None
     optimizer: dict[str, Tensor] | None = None
     saved: Manifest | None = None
+    chats: bool = False
 
 
 def choose_folder(options: TrainOptions) -> Path:
@@ -68,7 +73,9 @@ def make_plan(options: TrainOptions, folder: Path) -> Plan:
     require_effect(options)
     tokenizer = choose_tokenizer(options.tokenizer, options)
     config = fresh_config(options, tokenizer)
-    return Plan(_with_rates(options, *FRESH_LR), config, tokenizer, config.context)
+    options = _with_optimizer(options, "muon")
+    rates = FRESH_LR if options.optimizer == "muon" else (0.0, FRESH_ADAMW_LR)
+    return Plan(_with_rates(options, *rates), config, tokenizer, config.context)
 
 
 def fresh_config(options: TrainOptions, tokenizer: Tokenizer) -> GPTConfig:
@@ -86,6 +93,12 @@ def _with_rates(options: TrainOptions, muon: float, adam: float) -> TrainOptions
     return replace(
         options, muon_lr=muon, adam_lr=adam if options.adam_lr is None else options.adam_lr
     )
+
+
+def _with_optimizer(options: TrainOptions, usual: str | None) -> TrainOptions:
+    """A rate for Muon asks for Muon."""
+    usual = "muon" if options.muon_lr is not None else usual
+    return replace(options, optimizer=options.optimizer or usual or "muon")  # type: ignore[arg-type]
 
 
 def _with_data_of(source: TrainOptions, options: TrainOptions) -> TrainOptions:
@@ -115,10 +128,15 @@ def _from_model(options: TrainOptions) -> Plan:
     flags["dropout"] = options.shape().get("dropout", model.config.dropout)
     config = changed_config(model, flags)
     record, rates, given = training_record(options.init), PRETRAINED_LR, options
-    if "options" in record:
+    if "options" not in record:  # on so few tokens, Muon would take most of each step
+        options = _with_optimizer(options, "adamw")
+    else:
         source = _with_rates(build(TrainOptions, record["options"]), *FRESH_LR)
+        options = _with_optimizer(options, source.optimizer)
         share = 1 if source.init else UPTRAINING_SHARE
         rates = share * (source.muon_lr or 0), share * (source.adam_lr or 0)
+        if options.optimizer != (source.optimizer or "muon"):  # its rates were for the other one
+            rates = PRETRAINED_LR
         options = _with_data_of(source, options)
         if not given.data:
             _require_same_files(source, record.get("checksum"), tokenizer)
@@ -137,7 +155,12 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
     saved = read_manifest(folder)
     if {"options", "context", "checksum", "result"} - saved.training.keys():
         raise UserError(f"{folder} is a model and not a run in progress: pass it as --init")
-    before = build(TrainOptions, saved.training["options"])
+    # Formats 1 and 2 have neither of these settings.
+    earlier = {"optimizer": "muon", "special_tokens": False}
+    before = build(TrainOptions, earlier | saved.training["options"])
+    unsaid = ("optimizer", "special_tokens", *(() if options.init else ("context",)))
+    inherited = {key: vars(before)[key] for key in unsaid if vars(options)[key] is None}
+    options = replace(options, **inherited)
     model = checkpoint.read_model(folder, True, options.allow_edited)
     tokenizer = checkpoint.read_tokenizer(folder)
     options = _with_rates(options, before.muon_lr or 0.0, before.adam_lr or 0.0)
@@ -162,8 +185,31 @@ def _resumed(options: TrainOptions, folder: Path) -> Plan:
     return Plan(options, model.config, tokenizer, context, model.state_dict(), state, saved)
 
 
+def for_chats(plan: Plan, chats: Split) -> Plan:
+    """The model gets a template if it has none, and a context that holds the chats if it may."""
+    from kvgpt.tokens.chat import with_a_template
+
+    options, config, context = plan.options, plan.config, plan.context
+    if options.compile:
+        raise UserError("chats differ in length, so their steps are not compiled: drop --compile")
+    if not plan.tokenizer.chat_template:
+        note("this model has no chat template, so it gets a simple one")
+    longest = int(chats.lengths.max()) - 1
+    if not plan.saved:
+        if options.init and "context" not in options.shape():
+            context = min(LONGEST_CHAT, config.context)
+        elif not options.init and not (options.config or options.context or options.set):
+            context = max(context, min(LONGEST_CHAT, 2 * longest))  # --chat keeps half free
+            options, config = replace(options, context=context), replace(config, context=context)
+        context = min(context, longest)
+    tokenizer = with_a_template(plan.tokenizer)
+    return replace(
+        plan, options=options, config=config, tokenizer=tokenizer, context=context, chats=True
+    )
+
+
 def check_data(plan: Plan, train: Split, val: Split, checksum: int) -> None:
-    if min(len(train), len(val)) <= plan.context:
+    if not plan.chats and min(len(train), len(val)) <= plan.context:
         raise UserError(
             f"too little text: {len(train):,} tokens to train on and {len(val):,} to validate, and "
             f"each needs more than the context of {plan.context}. Add text, or lower --context"
@@ -178,6 +224,8 @@ def check_data(plan: Plan, train: Split, val: Split, checksum: int) -> None:
 def count_steps(plan: Plan, train: Split) -> int:
     """Many more than two passes over a small text would only teach a model to recite it."""
     two_passes = 2 * len(train) // (plan.options.batch_size * plan.context)
+    if plan.chats:  # but a few chats are there to be learned by heart
+        two_passes = max(FEWEST_CHAT_STEPS, 2 * len(train.starts) // plan.options.batch_size)
     done = plan.saved.latest.step if plan.saved else 1
     return max(done, plan.options.steps or min(1000, two_passes))
 
@@ -194,6 +242,9 @@ def plan_memory(
     """What training will take, once it is clear that it fits. `rows` is this process's share."""
     options, model = plan.options, skeleton(plan.config)
     windows = any(attn.window for attn in model.attentions())
+    micro_batch = options.micro_batch
+    if plan.chats and device.type == "cpu":  # a few long chats would otherwise fill the memory
+        micro_batch = micro_batch or max(1, CPU_CHAT_TOKENS // plan.context)
     memory = TrainingMemory(
         model=model,
         context=plan.context,
@@ -202,7 +253,8 @@ def plan_memory(
         val_tokens=min(val_tokens, options.val_tokens),
         builds_masks=device.type != "cuda" or windows or options.compile is False,
         free=free_memory(device),
-        asked_micro_batch=options.micro_batch,
+        asked_micro_batch=micro_batch,
+        muon=options.optimizer != "adamw",
     )
     compiled = bool(options.compile)
     needed = memory.peak(memory.micro_batch(rows, compiled), compiled)

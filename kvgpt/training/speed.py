@@ -152,7 +152,7 @@ def choose_path(
             loss, path = fused, FUSED
         memory = memory.corrected(loss, batch)
 
-    compile = options.compile
+    compile = False if loss.chats else options.compile
     if compile is None:
         part = batch[: memory.micro_batch(rows, compiled=False)].to(device)
         passes = (steps - done) * rows / len(part)

@@ -9,11 +9,11 @@ from published import update
 
 from kvgpt.common.errors import UserError
 from kvgpt.data.vocabulary import choose_tokenizer
-from kvgpt.decoding.chat import ChatEncoder, fit
 from kvgpt.generate import generate
 from kvgpt.load import load, load_tokenizer
 from kvgpt.options import Data
-from kvgpt.storage import huggingface, probe, stock
+from kvgpt.storage import checkpoint, huggingface, probe, stock
+from kvgpt.tokens.chat import ChatEncoder, fit
 from kvgpt.tokens.tokenizer import Tokenizer
 
 transformers = pytest.importorskip("transformers")
@@ -43,6 +43,9 @@ FAMILIES = [
     ("qwen2", {"sliding_window": 5}),
     ("qwen2", {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}),
     ("qwen3", {"head_dim": 16}),
+    ("arcee", {"attention_bias": True}),
+    ("nemotron", {"partial_rotary_factor": 1.0, "head_dim": 16}),
+    ("stablelm", {"partial_rotary_factor": 1.0, "use_qkv_bias": True}),
 ]
 
 
@@ -84,6 +87,7 @@ def test_import_and_export_keep_the_logits(family, changes):
      ({"rope_scaling": {"type": "yarn"}}, "type = 'yarn'"),
      ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
      ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+     ({"model_type": "stablelm"}, "partial_rotary_factor = 0.25"),
      ({"quantization_config": {"bits": 4}}, "quantization_config")],
 )  # fmt: skip
 def test_what_cannot_be_computed_exactly_is_refused_by_name(changes, name):
@@ -98,10 +102,11 @@ def test_pickled_weights_are_never_opened(kvgpt):
     assert "can run code" in kvgpt.refuses("generate", "m")
 
 
-def test_export_names_the_option_that_prevents_it(kvgpt, run, text):
-    assert "mlp is 'relu2'" in kvgpt.refuses("export", run, "--out", "no")
+def test_export_names_the_option_that_prevents_it(kvgpt, text):
+    checkpoint.save(Path("odd"), tiny(qk_norm=True), Tokenizer())
+    assert "qk_norm is True" in kvgpt.refuses("export", "odd", "--out", "no")
     assert not Path("no").exists()
-    kvgpt.json("train", "llama", "--data", text, "--steps", 3, "--out", "a", "--no-plot")
+    kvgpt.json("train", "--data", text, "--steps", 3, "--out", "a", "--no-plot")
     kvgpt.json("export", "a", "--out", "b")
     tokens = transformers.AutoTokenizer.from_pretrained("b")(
         "héllo\n", return_tensors="pt"

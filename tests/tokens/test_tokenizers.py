@@ -16,13 +16,13 @@ from published import KINDS, WORDS, update, write_tokenizer
 from kvgpt.batch import batch
 from kvgpt.common.errors import UserError
 from kvgpt.data.corpus import prepare, training_batch
-from kvgpt.decoding.chat import ChatEncoder
 from kvgpt.decoding.completion import Completion
 from kvgpt.evaluate import evaluate
 from kvgpt.generate import generate
 from kvgpt.options import Data, Sampling
 from kvgpt.storage.hf_tokenizer import export_tokenizer, import_tokenizer
 from kvgpt.tokens import pieces
+from kvgpt.tokens.chat import ChatEncoder
 from kvgpt.tokens.tokenizer import byte_level_bpe
 
 transformers = pytest.importorskip("transformers")
@@ -134,7 +134,7 @@ def test_an_export_gives_transformers_our_ids_and_us_the_same_again(both, family
 )  # fmt: skip
 def test_a_stop_string_may_name_a_special_token(stop, text, reason):
     ours = import_tokenizer(write_tokenizer("gpt2", "m"))
-    said, row = completion(ours, [2], ours.encode_with_special_tokens("the<|end|>[Q]"), stop=stop)
+    said, row = completion(ours, [2], ours.with_special_tokens.encode("the<|end|>[Q]"), stop=stop)
     assert ("".join(said), row.finish_reason) == (text, reason)
 
 
