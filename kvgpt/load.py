@@ -1,6 +1,6 @@
 """Open any MODEL: one of our runs, a Hugging Face folder, or a Hub name."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,27 @@ def changed_config(model: GPT, changes: dict[str, Any]) -> GPTConfig:
     return config
 
 
+def read_run(path: Path, allow_edited: bool) -> GPT:
+    run = run_folder(path) or path
+    model = checkpoint.read_model(run, path == run / "latest", allow_edited)
+    saved = read_manifest(run)
+    if path != run / "latest" and saved.best.step != saved.latest.step:
+        note(
+            f"using step {saved.best.step:,}, which has the best validation loss. The last, "
+            f"step {saved.latest.step:,}, is {run / 'latest'}"
+        )
+    return model
+
+
+def checked_tokenizer(path: Path, config: GPTConfig) -> Tokenizer:
+    tokenizer = load_tokenizer(path)
+    if not all(0 <= end < config.vocab_size for end in tokenizer.eos_ids):
+        raise UserError(f"eos_token_id in {path} is outside the vocabulary: {tokenizer.eos_ids}")
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(f"the tokenizer in {path} has more tokens than its model has embeddings")
+    return tokenizer
+
+
 @leaving_no_trace()
 def load(
     name: str | Path | None = None,
@@ -94,21 +115,12 @@ def load(
         largest = max(weight.numel() for weight in shapes.parameters()) * precision.itemsize
         require_memory(largest, HOST, "loading this model", "close other programs")
     path = locate(name)
-    if run := run_folder(path):
-        model = checkpoint.read_model(run, path == run / "latest", allow_edited)
-        saved = read_manifest(run)
-        if path != run / "latest" and saved.best.step != saved.latest.step:
-            note(
-                f"using step {saved.best.step:,}, which has the best validation loss. The last, "
-                f"step {saved.latest.step:,}, is {run / 'latest'}"
-            )
+    if run_folder(path):
+        model = read_run(path, allow_edited)
     else:
         model = huggingface.import_model(path, where, precision)
-    tokenizer = load_tokenizer(path)
-    if not all(0 <= end < model.config.vocab_size for end in tokenizer.eos_ids):
-        raise UserError(f"eos_token_id in {path} is outside the vocabulary: {tokenizer.eos_ids}")
-    if tokenizer.vocab_size > model.config.vocab_size:
-        raise UserError(f"the tokenizer in {path} has more tokens than its model has embeddings")
+    tokenizer = checked_tokenizer(path, config)
+    config = replace(config, tie_embeddings=model.config.tie_embeddings)  # the weights decide that
     if config != model.config:
         model = assemble(config, model.state_dict(), path)
     return model.to(where, precision), tokenizer

@@ -1,21 +1,25 @@
 """`kvgpt generate` as a person sees it: streamed text, the meter, and the chat loop."""
 
+import secrets
 import select
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from kvgpt.common.console import LiveText, note, printable
+from kvgpt.common.console import LiveText, facts, note, printable
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_text
+from kvgpt.common.processes import Processes
 from kvgpt.common.tidy import leaving_no_trace
 from kvgpt.common.units import counted
 from kvgpt.decoding.report import Report
 from kvgpt.decoding.session import Session
 from kvgpt.decoding.texts import Texts, Watcher
+from kvgpt.fast.paths import cpu_kernels_are_compiled
 from kvgpt.generate import decode_step, generate, generation_loop
 from kvgpt.load import load_source
 from kvgpt.model import GPT
@@ -23,6 +27,7 @@ from kvgpt.options import GenerateOptions, Generating, parse_settings
 from kvgpt.tokens.tokenizer import Tokenizer
 
 CHAT_CONTEXT = 8192
+LONGEST_WAIT = timedelta(days=7)  # for the next message, by the processes that do not read it
 PASTE_SECONDS = 0.03
 CHAT_HELP = "Type a message. Ctrl-C stops a reply; /reset starts again; /quit or Ctrl-D ends."
 
@@ -36,19 +41,73 @@ def streaming(live: LiveText) -> Watcher:
     return watch
 
 
+@dataclass(frozen=True)
+class Speaker:
+    """A model as one process has it. Under torchrun, that is a share of the `whole` model."""
+
+    model: GPT
+    tokenizer: Tokenizer
+    processes: Processes
+    whole: GPT | None = None
+
+    def summary(self, report: Report) -> tuple[dict[str, Any], str]:
+        """The report as JSON, and for people."""
+        if self.whole is None:
+            return report.as_json(), str(report)
+        from kvgpt.parallel.report import over_processes, process_rows
+
+        result = over_processes(report, self.whole)
+        return result, facts([*report.rows(result), *process_rows(result)])
+
+
 def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
-    prompts = list(options.prompt)
-    if options.prompt_file:
-        prompts.append(read_text(Path(options.prompt_file), stdin=options.prompt_file == "-"))
     for flag in ("system", "template"):
         if getattr(options, flag) and not options.chat:
             raise UserError(f"--{flag} belongs to a chat: add --chat")
     if options.chat and options.special_tokens:
         raise UserError("a message is always text: drop --special-tokens, or --chat")
-    model, tokenizer = load_source(options)
+    processes = Processes(options.device)
+    if processes.size == 1:
+        prompts = _prompts(options)
+        return _generate(Speaker(*load_source(options), processes), options, prompts, echo)
+
+    from kvgpt.parallel.loading import load_share
+
+    if options.evicts:
+        raise UserError(
+            "--keep and --bound have one budget for all heads, so they need one process"
+        )
+    with processes.joined(LONGEST_WAIT if options.chat else None), leaving_no_trace():
+        prompts = processes.from_lead(lambda: _prompts(options))
+        options = processes.from_lead(lambda: _decided(options, processes))
+        model, tokenizer, whole = load_share(options, processes)
+        speaker = Speaker(model, tokenizer, processes, whole)
+        result = _generate(speaker, options, prompts, echo and processes.lead)
+    return result if processes.lead else {}
+
+
+def _prompts(options: GenerateOptions) -> list[str]:
+    if not options.prompt_file:
+        return options.prompt
+    return [*options.prompt, read_text(Path(options.prompt_file), stdin=options.prompt_file == "-")]
+
+
+def _decided(options: GenerateOptions, processes: Processes) -> GenerateOptions:
+    """Processes that share a model must take the same steps, so none may choose for itself."""
+    if options.seed is None:
+        options = replace(options, seed=secrets.randbits(62))
+    if options.compile is None and processes.device.type == "cpu":
+        options = replace(options, compile=cpu_kernels_are_compiled())
+    return options
+
+
+def _generate(
+    speaker: Speaker, options: GenerateOptions, prompts: list[str], echo: bool
+) -> dict[str, Any]:
+    model, tokenizer = speaker.model, speaker.tokenizer
     if options.chat:
         with leaving_no_trace(model):
-            return _chat(model, tokenizer, options, prompts, echo)
+            return _chat(speaker, options, prompts, echo)
     prompts = prompts or [""]
     with LiveText(echo) as live:  # the first row streams; the others follow when all are done
         stream, shown = streaming(live), False
@@ -62,8 +121,9 @@ def run_generate(options: GenerateOptions, echo: bool) -> dict[str, Any]:
     for index, row in enumerate(report.completions):
         if index and echo:
             print(f"{'-' * 20}\n{printable(prompts[index // options.num_samples] + row.text)}")
-    note(f"\n{report}")
-    return report.as_json()
+    result, shown_to_people = speaker.summary(report)
+    note(f"\n{shown_to_people}")
+    return result
 
 
 def _more_was_pasted() -> bool:
@@ -114,10 +174,11 @@ def _reply(session: Session, prompt: list[int], echo: bool, stoppable: bool) -> 
 
 
 def _chat(
-    model: GPT, tokenizer: Tokenizer, options: GenerateOptions, given: list[str], echo: bool
+    speaker: Speaker, options: GenerateOptions, given: list[str], echo: bool
 ) -> dict[str, Any]:
     from kvgpt.tokens.chat import ChatEncoder, fit
 
+    model, tokenizer, processes = speaker.model, speaker.tokenizer, speaker.processes
     if options.num_samples > 1:
         raise UserError("a chat has one answer a turn: drop --num-samples")
     encode = ChatEncoder(tokenizer, parse_settings(options.template))
@@ -126,9 +187,10 @@ def _chat(
     length = context + options.max_new_tokens  # a prompt may fill nearly all of the context
     session = Session(model, tokenizer, options, 1, length, decode_step)
     system = [{"role": "system", "content": options.system}] if options.system else []
-    messages, turns, report = list(system), [], None
-    typed = not given and sys.stdin.isatty()
-    for line in given or _messages():
+    messages, turns, shown_to_people = list(system), [], ""
+    typed = processes.from_lead(lambda: not given and sys.stdin.isatty())
+    lines = iter(given or _messages())
+    while (line := processes.from_lead(lambda: next(lines, None))) is not None:
         if line == "/reset":
             messages = list(system)
             note("[the conversation is forgotten]")
@@ -145,7 +207,7 @@ def _chat(
             continue
         if dropped:
             note(f"[the context is full: forgetting the oldest {counted(dropped, 'exchange')}]")
-        if not (answer := _reply(session, prompt, echo, typed)):
+        if not (answer := _reply(session, prompt, echo, typed and processes.size == 1)):
             messages.pop()
             continue
         report, reused = answer, len(prompt) - answer.prefill_tokens
@@ -153,8 +215,9 @@ def _chat(
         cut = ending.get(report.completions[0].finish_reason, "")
         note(f"[{report.meter()} | read {report.prefill_tokens:,}, reused {reused:,}{cut}]")
         messages.append({"role": "assistant", "content": report.completions[0].text})
-        turns.append(report.as_json())
-    if report is None:
+        turn, shown_to_people = speaker.summary(report)
+        turns.append(turn)
+    if not turns:
         return {"completions": [], "turns": []}
-    note(f"\n{report}")
+    note(f"\n{shown_to_people}")
     return turns[-1] | {"completions": [turn["completions"][0] for turn in turns], "turns": turns}

@@ -4,7 +4,9 @@ import gc
 import importlib
 import io
 import json
+import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +16,7 @@ import tyro
 
 from kvgpt import ROOT, __version__
 from kvgpt import options as o
-from kvgpt.common.console import facts, note, printable, silence
+from kvgpt.common.console import facts, note, printable, quiet, silence
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_text, require_writable
 from kvgpt.storage.hub import MANIFEST, newest_run
@@ -28,6 +30,7 @@ LISTS = (
     "--data", "--exclude", "--set", "--variants", "--contexts", "--batches", "--kv-heads",
     "--lengths", "--shares", "--ways", "--layers", "--settings",
 )  # fmt: skip
+SECONDS_FOR_THE_FIRST = 5
 FOR_EVERY_COMMAND = (
     "With --json, stdout is one JSON object. --variant-file FILE first runs a Python file of "
     "yours that adds an attention variant or an eviction policy."
@@ -120,10 +123,17 @@ def _train(args: list[str], show: bool) -> Result:
 
 
 def _generate(args: list[str], show: bool) -> Result:
-    options = parse(o.GenerateOptions, args)
-    from kvgpt.cli.generate import run_generate
+    is_follower = os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
+    try:
+        with quiet(is_follower):
+            options = parse(o.GenerateOptions, args)
+            from kvgpt.cli.generate import run_generate
 
-    return run_generate(options, show)
+            return run_generate(options, show)
+    except UserError:
+        # The first process has most likely met the same error. When it ends, torchrun ends us.
+        time.sleep(SECONDS_FOR_THE_FIRST if is_follower else 0)
+        raise
 
 
 def _eval(args: list[str], show: bool) -> Result:

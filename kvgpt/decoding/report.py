@@ -119,6 +119,7 @@ class Report:
             "prompt_tokens_dropped": self.prompt_tokens_dropped,
             "context_restarts": self.context_restarts,
             "seconds_to_first_token": self.prefill_seconds,
+            "weight_bytes": weight_bytes(self.model),
             "peak_memory_bytes": peak_memory(weight.device),
             "estimated_memory_bytes": weight_bytes(self.model) + self.estimated_bytes,
             "device": device_name(weight.device),
@@ -136,8 +137,9 @@ class Report:
         texts = [("text", row.text[:SHOWN_TEXT]) for row in self.completions[:3]]
         return html_facts([*texts, *self.rows()])
 
-    def rows(self) -> list[tuple[str, str]]:
-        r = self.as_json()
+    def rows(self, r: dict[str, Any] | None = None) -> list[tuple[str, str]]:
+        """For people, from its JSON."""
+        r = r or self.as_json()
         mha, ours = r["mha_bytes_per_token"], r["cache_bytes_per_token"]
         saving = f"{mha / ours:.1f}x smaller than" if 0 < ours < mha else "no smaller than"
         fixed = self.layout.fixed_formula(*self.number_bytes)

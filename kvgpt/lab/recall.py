@@ -49,6 +49,7 @@ def examples(rows: int, facts: int, generator: torch.Generator) -> tuple[Tensor,
 def small_design(config: GPTConfig, base: GPTConfig) -> GPTConfig:
     """The same attention at the test's size. What differs from `base` stays in proportion."""
     length, n_layer = 2 * max(FACTS), min(config.n_layer, MOST_LAYERS)
+    typical_length = 2 * FACTS[len(FACTS) // 2]  # a window covers the same share of this
 
     def narrowed(width: int) -> int:
         return max(2, 2 * round(width * HEAD_WIDTH / base.head_dim / 2))
@@ -61,7 +62,7 @@ def small_design(config: GPTConfig, base: GPTConfig) -> GPTConfig:
         n_embd=WIDTH,
         head_dim=narrowed(config.head_dim),
         latent_dim=narrowed(config.latent_dim),
-        window=config.window and max(1, config.window * length // config.context),
+        window=config.window and max(1, config.window * typical_length // config.context),
         full_layers=tuple(layer for layer in config.full_layers if layer < n_layer),
         mlp_dim=MLP_WIDTH,
         norm="layer",  # PyTorch has a fused CPU kernel for this one

@@ -27,6 +27,7 @@ from kvgpt.storage.hf_tokenizer import export_tokenizer, generation_settings
 from kvgpt.storage.hub import WEIGHTS, adapter_error, weight_files
 from kvgpt.storage.stock import require_stock
 from kvgpt.storage.weights import (
+    Stored,
     TensorFile,
     assemble,
     skeleton,
@@ -308,49 +309,60 @@ def _leave_out(extra: list[str], raw: dict[str, Any], folder: Path) -> None:
         )
 
 
-def _fill(weight: Tensor, parts: list[Tensor], name: str) -> None:
+def _require_fit(shape: torch.Size, parts: list[Tensor], name: str) -> None:
     """Ours is their parts, stacked."""
     if any(not x.is_floating_point() or x.itemsize < 2 for x in parts):
         raise UserError(f"{name} is quantised, which model.py cannot compute")
-    rows = [len(x) if x.ndim and x.shape[1:] == weight.shape[1:] else -1 for x in parts]
-    if min(rows) < 0 or sum(rows) != len(weight):
+    rows = [len(x) if x.ndim and x.shape[1:] == shape[1:] else -1 for x in parts]
+    if min(rows) < 0 or sum(rows) != shape[0]:
         shapes = " + ".join(str(list(x.shape)) for x in parts)
-        raise UserError(f"{name} does not fit config.json: it is {shapes}, not {[*weight.shape]}")
-    for target, part in zip(weight.split(rows), parts, strict=True):
-        target.copy_(part)
+        raise UserError(f"{name} does not fit config.json: it is {shapes}, not {[*shape]}")
+
+
+def stored_model(folder: Path) -> tuple[GPTConfig, Stored]:
+    """Nothing large is read until a weight is asked for."""
+    raw = read_json(folder / "config.json")
+    config, gpt2 = import_config(raw), raw["model_type"] == "gpt2"
+    in_files = _stored_weights(folder, "transformer" if gpt2 else "model")
+    embedding = "transformer.wte.weight" if gpt2 else "model.embed_tokens.weight"
+    config = _settle_tying(config, in_files, embedding)
+    model, absent = skeleton(config), _missing_biases(raw)
+    shapes = {name: weight.shape for name, weight in model.state_dict().items()}
+
+    def read(name: str, theirs: list[str], transposed: bool) -> list[Tensor]:
+        if not theirs:
+            return [torch.zeros(shapes[name])]
+        parts = [in_files[key]().t() if transposed else in_files[key]() for key in theirs]
+        _require_fit(shapes[name], parts, f"{theirs[0]} in {folder}")
+        if _stored_less_one(raw["model_type"], name):
+            return [parts[0].float() + 1]
+        if gpt2 and ".qkv." in name:
+            q, k, v = parts[0].chunk(3)
+            return [q.float() * _query_factor(raw, config, int(name.split(".")[1])), k, v]
+        return parts
+
+    stored: Stored = {}
+    wanted = []
+    for name, theirs, transposed in _names(model):
+        is_absent = name.endswith(".bias") and any(part in name for part in absent)
+        wanted += [] if is_absent else theirs
+        stored[name] = partial(read, name, [] if is_absent else theirs, transposed)
+    extra = [key for key in in_files.keys() - set(wanted) if not NOT_WEIGHTS.fullmatch(key)]
+    if missing := [key for key in wanted if key not in in_files]:
+        raise UserError(f"{folder} lacks the weight {missing[0]}")
+    _leave_out(extra, raw, folder)
+    return config, stored
 
 
 def import_model(folder: Path, device: torch.device, dtype: torch.dtype) -> GPT:
     """The weights go from the files to the device one at a time, so the host needs little room."""
-    raw = read_json(folder / "config.json")
-    config, gpt2 = import_config(raw), raw["model_type"] == "gpt2"
-    stored = _stored_weights(folder, "transformer" if gpt2 else "model")
-    embedding = "transformer.wte.weight" if gpt2 else "model.embed_tokens.weight"
-    config = _settle_tying(config, stored, embedding)
-    shapes, absent = skeleton(config), _missing_biases(raw)
-    sources, zeros = [], []
-    for name, theirs, transposed in _names(shapes):
-        if name.endswith(".bias") and any(part in name for part in absent):
-            zeros.append(name)
-        else:
-            sources.append((name, theirs, transposed))
-    wanted = [key for _, theirs, _ in sources for key in theirs]
-    extra = [key for key in stored.keys() - set(wanted) if not NOT_WEIGHTS.fullmatch(key)]
-    if missing := [key for key in wanted if key not in stored]:
-        raise UserError(f"{folder} lacks the weight {missing[0]}")
-    _leave_out(extra, raw, folder)
-
-    empty = shapes.state_dict()
+    config, stored = stored_model(folder)
+    empty = skeleton(config).state_dict()
     weights = dict(zip(empty, empty_like_all(list(empty.values()), device, dtype), strict=True))
-    for name in zeros:
-        weights[name].zero_()
-    for name, theirs, transposed in sources:
-        parts = [stored[key]().t() if transposed else stored[key]() for key in theirs]
-        _fill(weights[name], parts, f"{theirs[0]} in {folder}")
-        if _stored_less_one(raw["model_type"], name):
-            weights[name] += 1
-        if gpt2 and ".qkv." in name:
-            weights[name][: config.n_embd] *= _query_factor(raw, config, int(name.split(".")[1]))
+    for name, weight in weights.items():
+        parts = stored[name]()
+        for target, part in zip(weight.split([len(x) for x in parts]), parts, strict=True):
+            target.copy_(part)
     return assemble(config, weights, folder)
 
 

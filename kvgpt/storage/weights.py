@@ -1,6 +1,7 @@
 """Build a GPT: empty, to measure it or to fill it with stored weights, or with random ones."""
 
 import errno
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from kvgpt.common.device import require_memory
 from kvgpt.common.errors import UserError, first_line
 from kvgpt.model import GPT, GPTConfig
 
+# For each weight, a function that maps it from its file, as parts that are stacked to make it.
+Stored = dict[str, Callable[[], list[Tensor]]]
 MAX_LAYERS = 1024
 MOST_MAPPED = 2**25  # bytes of one file
 

@@ -15,6 +15,7 @@ from kvgpt.common.console import note, progress
 from kvgpt.common.device import choose_dtype, clock, device_name, dtype_name, peak_memory
 from kvgpt.common.display import Shown, in_notebook
 from kvgpt.common.errors import UserError
+from kvgpt.common.processes import Processes
 from kvgpt.common.tidy import leaving_no_trace, training_on
 from kvgpt.common.units import counted
 from kvgpt.data.corpus import hold_out_chats, prepare, training_batch
@@ -26,7 +27,6 @@ from kvgpt.storage.manifest import Training, read_manifest
 from kvgpt.storage.weights import count_parameters
 from kvgpt.training import setup
 from kvgpt.training.chats import at_full_length, in_passes, reply_tokens
-from kvgpt.training.distributed import Processes
 from kvgpt.training.loss import BatchLoss, Loss
 from kvgpt.training.metrics import Metrics, flops_per_token, summary, utilisation
 from kvgpt.training.optim import Optimizer, new_scaler, scaler_state

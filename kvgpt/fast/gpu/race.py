@@ -13,6 +13,8 @@ from kvgpt.model import GPT
 
 def is_open(device: torch.device) -> bool:
     """Triton is tuned for sm_80 and newer. On a T4 our kernel has no tensor-core instructions."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False  # processes that share a model must all take the same path
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 

@@ -1,10 +1,11 @@
-"""The processes of one training run: just this one, or all that torchrun started."""
+"""The processes of one run: just this one, or all that torchrun started."""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -21,18 +22,19 @@ T = TypeVar("T")
 class Processes:
     def __init__(self, device: str | None) -> None:
         self.size, self.rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-        self.lead = self.rank == 0  # the one that reads and writes the run folder
+        self.lead = self.rank == 0  # the one that prints, and writes files
         if self.size > 1 and device in (None, "cuda"):
             local = os.environ.get("LOCAL_RANK", 0)
             device = f"cuda:{local}" if device or torch.cuda.is_available() else "cpu"
         self.device, self.signal = choose_device(device), 0
 
     @contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self, patience: timedelta | None = None) -> Iterator[None]:
+        """`patience` is how long one waits for the others. Inside, only the lead prints notes."""
         with ExitStack() as stack:
             if self.size > 1:
                 dist.init_process_group(
-                    "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+                    "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo", timeout=patience
                 )
                 stack.callback(dist.destroy_process_group)
             stack.enter_context(quiet(not self.lead))
