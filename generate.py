@@ -111,6 +111,8 @@ def generate(
     # The cache is allocated once, with room for the longest text that could be generated.
     rows = len(prompts) * options.num_samples
     length = max(map(len, encoded)) + options.max_new_tokens
-    with leaving_no_trace(model):  # dropout is off inside, and is put back afterwards
-        session = Session(model, tokenizer, options, rows, length, decode_step)
+    with (
+        leaving_no_trace(model),  # dropout is off inside, and is put back afterwards
+        Session(model, tokenizer, options, rows, length, decode_step) as session,
+    ):
         return generation_loop(session, Texts(session, encoded, watch))

@@ -15,4 +15,7 @@ class Generator:
         self.session = Session(model, tokenizer, options, rows, length, decode_step)
 
     def run(self, prompts: list[list[int]], watch: Watcher | None = None) -> Report:
-        return generation_loop(self.session, Texts(self.session, prompts, watch))
+        report = generation_loop(self.session, Texts(self.session, prompts, watch))
+        if reason := self.session.runner.stepper.reason:
+            raise SystemExit(f"a fast path was given up, so there is nothing to time: {reason}")
+        return report

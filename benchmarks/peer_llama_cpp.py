@@ -3,6 +3,7 @@
 CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
 """
 
+import ctypes
 import time
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,23 @@ def _silence(*_: Any) -> None:
     pass
 
 
+def quantised(path: Path, kind: str) -> Path:
+    """A copy in one of llama.cpp's own formats, such as Q8_0."""
+    lc.llama_log_set(_silence, None)
+    out, params = path.with_stem(kind), lc.llama_model_quantize_default_params()
+    params.ftype = getattr(lc, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if lc.llama_model_quantize(bytes(path), bytes(out), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp could not make {kind}")
+    return out
+
+
 class LlamaCpp:
     """Greedy, with no text decoding: a little less work than we do."""
 
-    def __init__(self, path: Path, vocab: int, prompt: list[int], rows: int, new: int, flash: bool):
+    def __init__(
+        self, path: Path, vocab: int, prompt: list[int], rows: int, new: int, flash: bool,
+        int8_cache: bool = False,
+    ) -> None:  # fmt: skip
         lc.llama_log_set(_silence, None)
         lc.llama_backend_init()
         self.model = lc.llama_model_load_from_file(bytes(path), lc.llama_model_default_params())
@@ -28,6 +42,8 @@ class LlamaCpp:
         params.n_ctx, params.n_seq_max = rows * (len(prompt) + new + 256), rows
         params.n_threads = params.n_threads_batch = torch.get_num_threads()
         params.flash_attn_type = int(flash)
+        if int8_cache:
+            params.type_k = params.type_v = lc.GGML_TYPE_Q8_0
         self.context, self.batch = (
             lc.llama_init_from_model(self.model, params),
             lc.llama_batch_init(512, 0, 1),
@@ -35,14 +51,19 @@ class LlamaCpp:
         self.vocab, self.rows, self.length = vocab, rows, len(prompt)
         self.feed([(0, 0, prompt[0])])  # page the weights in
         self.memory = lc.llama_get_memory(self.context)
-        lc.llama_memory_clear(self.memory, True)
+        self.prefill_rate = self.prefill(prompt)
+
+    def prefill(self, prompt: list[int]) -> float:
+        """Give every row this prompt. Returns the rate at which the first one read it."""
+        lc.llama_memory_clear(self.memory, False)
         start = time.perf_counter()
         for at in range(0, len(prompt), 512):
             chunk = [(0, at + i, token) for i, token in enumerate(prompt[at : at + 512])]
             self.logits = self.feed(chunk)[0].copy()
-        self.prefill_rate = len(prompt) / (time.perf_counter() - start)
-        for row in range(1, rows):
+        rate = len(prompt) / (time.perf_counter() - start)
+        for row in range(1, self.rows):
             lc.llama_memory_seq_cp(self.memory, 0, row, -1, -1)
+        return rate
 
     def feed(self, items: list[tuple[int, int, int]]) -> Any:
         last = {row: i for i, (row, _, _) in enumerate(items)}

@@ -15,7 +15,7 @@ from kvgpt.storage import checkpoint, huggingface
 from kvgpt.storage.hf_tokenizer import import_tokenizer
 from kvgpt.storage.hub import ADAPTER, MANIFEST, adapter_error, locate
 from kvgpt.storage.manifest import read_manifest
-from kvgpt.storage.weights import assemble, count_parameters, skeleton
+from kvgpt.storage.weights import Stored, as_stored, count_parameters, fill, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.variants.registry import make_config
 
@@ -71,7 +71,7 @@ def changed_config(model: GPT, changes: dict[str, Any]) -> GPTConfig:
     return config
 
 
-def read_run(path: Path, allow_edited: bool) -> GPT:
+def _read_run(path: Path, allow_edited: bool) -> GPT:
     run = run_folder(path) or path
     model = checkpoint.read_model(run, path == run / "latest", allow_edited)
     saved = read_manifest(run)
@@ -81,6 +81,14 @@ def read_run(path: Path, allow_edited: bool) -> GPT:
             f"step {saved.latest.step:,}, is {run / 'latest'}"
         )
     return model
+
+
+def open_weights(path: Path, config: GPTConfig, allow_edited: bool) -> tuple[GPTConfig, Stored]:
+    """They are mapped from their files. Only they can tell whether the embeddings are tied."""
+    if run_folder(path):
+        return config, as_stored(_read_run(path, allow_edited))
+    found, stored = huggingface.stored_model(path)
+    return replace(config, tie_embeddings=found.tie_embeddings), stored
 
 
 def checked_tokenizer(path: Path, config: GPTConfig) -> Tokenizer:
@@ -98,6 +106,7 @@ def load(
     device: str | None = None,
     dtype: str | None = None,
     allow_edited: bool = False,
+    int8_weights: bool = False,
     **changes: Any,
 ) -> tuple[GPT, Tokenizer]:
     """A model ready to generate, and its tokenizer. With no name, the newest run.
@@ -108,23 +117,18 @@ def load(
     precision = choose_dtype(dtype, where)
     shapes = skeleton(load_config(name))  # so that what cannot fit is refused before a download
     config = changed_config(shapes, changes)
-    size = count_parameters(shapes) * precision.itemsize
-    remedy = "use a smaller model" if precision.itemsize == 2 else "use --dtype bfloat16"
+    size = count_parameters(shapes) * (1 if int8_weights else precision.itemsize)
+    remedy = "use a smaller model" if int8_weights else "use --int8-weights, or a smaller model"
     require_memory(size, where, "this model", remedy)
     if where != HOST:  # each weight passes through the host's memory
         largest = max(weight.numel() for weight in shapes.parameters()) * precision.itemsize
         require_memory(largest, HOST, "loading this model", "close other programs")
     path = locate(name)
-    if run_folder(path):
-        model = read_run(path, allow_edited)
-    else:
-        model = huggingface.import_model(path, where, precision)
+    config, stored = open_weights(path, config, allow_edited)
     tokenizer = checked_tokenizer(path, config)
-    config = replace(config, tie_embeddings=model.config.tie_embeddings)  # the weights decide that
-    if config != model.config:
-        model = assemble(config, model.state_dict(), path)
-    return model.to(where, precision), tokenizer
+    return fill(skeleton(config), stored, where, precision, int8_weights), tokenizer
 
 
 def load_source(source: Source) -> tuple[GPT, Tokenizer]:
-    return load(source.model, source.device, source.dtype, source.allow_edited, **source.changes())
+    settings = source.device, source.dtype, source.allow_edited, source.int8_weights
+    return load(source.model, *settings, **source.changes())

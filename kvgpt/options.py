@@ -161,13 +161,15 @@ class Hardware(Compiling):
     device: Maybe[str] = None
     """cpu, cuda, cuda:1 or mps. Default: the best one here."""
     dtype: Maybe[DType] = None
-    """Default: 16 bits where the hardware does them natively, else float32."""
+    """Default: 16 bits where they are faster, and else float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Changing, Loading, Hardware):
     model: Model = None
     """A run folder, a Hugging Face folder or a Hub name. Default: the newest run in runs/."""
+    int8_weights: bool = False
+    """Round the weights to 8 bits as they load, with a scale for each row."""
 
 
 @dataclass(frozen=True, kw_only=True)

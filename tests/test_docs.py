@@ -49,6 +49,8 @@ def test_a_page_s_commands_run(page, kvgpt, files):
     for kind, code in blocks(page):
         if kind == "jsonl":
             Path("requests.jsonl").write_text(code)
+        if kind == "python" and "kvgpt" not in code:  # it makes the commands' data
+            exec(code, {})
     for words in commands(page):
         if words[0] == "kvgpt":
             code, _, err = kvgpt(*shortened(words))

@@ -246,6 +246,7 @@ class Engine:
             "cache_growth": growth(self.model, self.pool.precision.bits),
             "blocks": sum(blocks.count for blocks in self.blocks.each),
             **self.runner.paths_as_json(),
+            "weight_bytes": weight_bytes(self.model),
             "peak_memory_bytes": peak_memory(self.device),
             "estimated_memory_bytes": weight_bytes(self.model) + self.estimate,
         }

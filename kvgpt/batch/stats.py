@@ -78,6 +78,7 @@ class Stats:
             "seconds": self.seconds,
             "warmup_seconds": self.warmup_seconds,
             "tokens_per_second": self.tokens / self.seconds,
+            "tokens_per_second_with_warmup": self.tokens / (self.seconds + self.warmup_seconds),
             "seconds_to_first_token": spread(self.first_token),
             "seconds_between_tokens": spread(self.gaps),
             "peak_concurrency": self.peak,
@@ -104,8 +105,10 @@ def summary(r: dict[str, Any]) -> str:
             *growth_rows(r["cache_growth"]),
             (
                 "throughput",
-                f"{r['tokens']:,} tokens in {r['seconds']:.1f} s: {r['tokens_per_second']:,.0f}/s",
+                f"{r['tokens']:,} tokens in {r['seconds']:.1f} s: {r['tokens_per_second']:,.0f}/s, "
+                f"or {r['tokens_per_second_with_warmup']:,.0f}/s with warm-up",
             ),
+            ("weights", format_bytes(r["weight_bytes"])),
             ("first token", times("seconds_to_first_token")),
             ("between tokens", times("seconds_between_tokens")),
             ("at once", f"{r['peak_concurrency']} at most; {r['preemptions']} pauses"),

@@ -10,19 +10,30 @@ import torch
 from kvgpt.cache.four_bits import WHOLE_TOKENS
 from kvgpt.cache.layout import Layer, Layout
 from kvgpt.cache.precision import Precision
+from kvgpt.common.tidy import once_a_call
 from kvgpt.model import GPT, Attention, KVCache, LayerCache, State, keepers
 
 
+@once_a_call
+def _keepers(model: GPT) -> list[Attention | State]:
+    return keepers(model)
+
+
+def _attentions(model: GPT) -> list[Attention]:
+    return [keeper for keeper in _keepers(model) if isinstance(keeper, Attention)]
+
+
+@once_a_call
 def describe(model: GPT) -> Layout:
     config = model.config
     latent = config.attention == "latent"
     layers = [
         Layer(config.n_head, tuple(attn.streams.values()), attn.window, latent, tuple(attn.streams))
-        for attn in model.attentions()
+        for attn in _attentions(model)
     ]
     states = [
         (name.rpartition(".")[2], math.prod(module.shape))
-        for name, module in model.named_modules()
+        for name, module in (model.named_modules() if has_state(model) else [])
         if isinstance(module, State)
     ]
     return Layout.of_run(layers, states, config.n_layer, config.attention)
@@ -30,16 +41,16 @@ def describe(model: GPT) -> Layout:
 
 def caching(model: GPT) -> list[Attention]:
     """The attention layers that store something for each token."""
-    return [attn for attn in model.attentions() if attn.streams]
+    return [attn for attn in _attentions(model) if attn.streams]
 
 
 def borrowing(model: GPT) -> list[Attention]:
     """Those that keep nothing at all, and so can only read what another layer has stored."""
-    return [attn for attn in model.attentions() if not attn.streams and keepers(attn) == [attn]]
+    return [attn for attn in _attentions(model) if not attn.streams and keepers(attn) == [attn]]
 
 
 def has_state(model: GPT) -> bool:
-    return any(isinstance(keeper, State) for keeper in keepers(model))
+    return any(isinstance(keeper, State) for keeper in _keepers(model))
 
 
 def longest_that_matters(model: GPT, length: int, bits: int = 0) -> int:
@@ -50,11 +61,12 @@ def longest_that_matters(model: GPT, length: int, bits: int = 0) -> int:
     return min(length, longest + 1)
 
 
+@once_a_call
 def _one_token(model: GPT, bits: int, dtype: torch.dtype | None) -> list[LayerCache]:
     """Sizes are read from tensors, so that they follow an edit to `new_cache`."""
     layers = Precision(bits).new_cache(model, 1, 1, dtype, "meta").layers
     wanted = caching(model)
-    pairs = zip(layers, keepers(model), strict=True)
+    pairs = zip(layers, _keepers(model), strict=True)
     return [getattr(layer, "inner", layer) for layer, keeper in pairs if keeper in wanted]
 
 

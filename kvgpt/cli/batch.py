@@ -42,6 +42,7 @@ def _identity(options: BatchOptions) -> list[object]:
     weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = [path, weights, options.dtype, options.int8_cache, options.context]
     changes = [options.int4_cache, options.changes(), options.special_tokens and "special tokens"]
+    changes.append(options.int8_weights and "8-bit weights")
     return [*identity, *filter(None, changes)]
 
 

@@ -185,7 +185,7 @@ def _chat(
     context = min(options.context or CHAT_CONTEXT, model.config.context)
     options = replace(options, context=context)
     length = context + options.max_new_tokens  # a prompt may fill nearly all of the context
-    session = Session(model, tokenizer, options, 1, length, decode_step)
+    session = Session(model, tokenizer, options, 1, length, decode_step, is_chat=True)
     system = [{"role": "system", "content": options.system}] if options.system else []
     messages, turns, shown_to_people = list(system), [], ""
     typed = processes.from_lead(lambda: not given and sys.stdin.isatty())

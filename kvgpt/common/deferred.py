@@ -33,13 +33,14 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return func(*all_real(args), **all_real(kwargs or {}))
 
+    def made_real(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self.compute()
+        return self.dense
+
 
 def real(x: Tensor) -> Tensor:
-    if not isinstance(x, Deferred):
-        return x
-    if x.dense is None:
-        x.dense = x.compute()
-    return x.dense
+    return x.made_real() if isinstance(x, Deferred) else x
 
 
 def all_real(value: Any) -> Any:

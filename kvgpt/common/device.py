@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.backends.cpu import get_cpu_capability
 
 from kvgpt.common.errors import UserError
 from kvgpt.common.limits import memory_left
@@ -38,13 +39,16 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "mps":
         return dtype == torch.float16
     has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # it is private
-    return dtype == torch.bfloat16 and bool(has_bf16())
+    return dtype == torch.bfloat16 and get_cpu_capability() == "AVX512" and bool(has_bf16())
 
 
-def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str | None, device: torch.device, training: bool = False) -> torch.dtype:
     if name:
         dtype: torch.dtype = getattr(torch, name)
         return dtype
+    # Decoding is limited by the bytes that it reads, and our kernels widen them as they arrive.
+    if not training and device.type == "cpu" and get_cpu_capability() in ("AVX2", "AVX512"):
+        return torch.bfloat16
     return next(t for t in (torch.bfloat16, torch.float16, torch.float32) if is_native(device, t))
 
 

@@ -6,15 +6,21 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
+from kvgpt.common.cores import sharing_cores
 from kvgpt.common.files import cache_dir, is_writable
 from kvgpt.common.limits import usable_cores
 
+M = TypeVar("M", bound=nn.Module)
+P = ParamSpec("P")
+T = TypeVar("T")
 _started_in = os.getpid()
 
 
@@ -54,6 +60,29 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 if not _evaluators[module]:
                     del _evaluators[module]
                     module.training = True
+
+
+_facts: ContextVar[tuple[nn.Module, dict[object, Any]] | None] = ContextVar("facts", default=None)
+
+
+def known_facts(model: nn.Module) -> dict[object, Any]:
+    """What `once_a_call` has found out in this call."""
+    current = _facts.get()
+    return current[1] if current and current[0] is model else {}
+
+
+def once_a_call(fact: Callable[Concatenate[M, P], T]) -> Callable[Concatenate[M, P], T]:
+    """For a fact about a model's shape, which takes a walk through all of its modules to find."""
+
+    @functools.wraps(fact)
+    def remembered(model: M, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        known, key = known_facts(model), (fact, args, *kwargs.items())
+        if key not in known:
+            known[key] = fact(model, *args, **kwargs)
+        result: T = known[key]
+        return result
+
+    return remembered
 
 
 @contextmanager
@@ -96,8 +125,11 @@ def leaving_no_trace(model: nn.Module | None = None) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng(devices=[]))
         else:
             stack.enter_context(evaluating(model))
+            stack.callback(_facts.reset, _facts.set((model, {})))
             if (weight := next(model.parameters())).is_cuda:
                 stack.enter_context(torch.cuda.device(weight.device))
+            elif weight.is_cpu:
+                stack.enter_context(sharing_cores())
         yield
 
 

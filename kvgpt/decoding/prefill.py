@@ -11,6 +11,7 @@ from kvgpt.cache.calibration import calibrate
 from kvgpt.cache.describe import longest_that_matters
 from kvgpt.cache.precision import Precision
 from kvgpt.common import samples
+from kvgpt.common.cores import give_way
 from kvgpt.fast.eager import good_kernels
 from kvgpt.fast.prompts import PromptPath
 from kvgpt.model import GPT, KVCache
@@ -58,6 +59,7 @@ class Reader(PromptPath):
         """
         self.warm_up()
         while tokens.shape[1]:
+            give_way()
             before = longest_that_matters(self.model, start)  # a ring holds fewer
             count = min(tokens.shape[1], self.chunk_at(before, len(tokens)))
             chunk, tokens = tokens[:, :count], tokens[:, count:]
@@ -81,5 +83,5 @@ class Reader(PromptPath):
         return torch.tensor([tokens], device=self.model.embed.weight.device)
 
     def logits(self, features: Tensor) -> Tensor:
-        with good_kernels(self.model, 1):
+        with good_kernels(self.model, 1, multiply=self.paths.multiply):
             return self.model.logits(features)

@@ -13,6 +13,7 @@ from kvgpt.decoding.completion import Completion
 from kvgpt.decoding.session import Session
 from kvgpt.eviction.policies import DEFAULT
 from kvgpt.fast.coverage import path_rows
+from kvgpt.storage.int8_weights import has_int8_weights
 from kvgpt.storage.weights import weight_bytes
 
 SHOWN_TEXT = 600  # characters
@@ -45,7 +46,7 @@ class Report:
         self.number_bytes = number_bytes(self.model, session.options.cache_bits)
         self.row_bytes = row_bytes(self.model, session.options.cache_bits)
         self.policy = (session.options.evict or DEFAULT) if session.evictor else None
-        self.cache_bytes_allocated = session.cache.nbytes
+        self.cache_bytes_allocated = session.cache_bytes
         self.estimated_bytes = session.estimated_bytes
 
     @property
@@ -119,6 +120,7 @@ class Report:
             "prompt_tokens_dropped": self.prompt_tokens_dropped,
             "context_restarts": self.context_restarts,
             "seconds_to_first_token": self.prefill_seconds,
+            "int8_weights": has_int8_weights(self.model),
             "weight_bytes": weight_bytes(self.model),
             "peak_memory_bytes": peak_memory(weight.device),
             "estimated_memory_bytes": weight_bytes(self.model) + self.estimated_bytes,
@@ -153,6 +155,7 @@ class Report:
             *([("fixed", fixed)] if fixed else []),
             *growth_rows(None if self.policy else r["cache_growth"]),
             ("cache", cache),
+            ("weights", format_bytes(r["weight_bytes"]) + ", in 8 bits" * r["int8_weights"]),
             ("prefill", f"{self.prefill_tokens:,} tokens at {self.prefill_tokens_per_second:,.0f}/s"
                         f", first token after {1000 * self.prefill_seconds:,.0f} ms"),
             ("decode", f"{self.decode_tokens:,} tokens at {self.decode_tokens_per_second:,.1f}/s"),

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from kvgpt.cache.paged import Pool
 from kvgpt.decoding.logits import ids_with_no_text
+from kvgpt.decoding.pieces import LONGEST, PieceReader
 from kvgpt.decoding.prefill import Reader
+from kvgpt.fast.paths import CPU_GRAPH
 from kvgpt.fast.stepper import Stepper
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import Generating, Serving
@@ -38,6 +40,31 @@ class Runner:
         self.stepper = Stepper(model, forward, paths, longest, memory, options.cache_bits, paged)
         self.reader = Reader(model, self.stepper, options.compile)
         self.unusable = ids_with_no_text(model, tokenizer)
+        self.pieces: PieceReader | None = None
+
+    def read(self, cache_for: Callable[[int], KVCache], tokens: list[int], start: int) -> Tensor:
+        """Store one row's tokens from position `start`. Returns the last logits, (1, vocab)."""
+        pieces = self.pieces
+        if not (pieces and pieces.path == CPU_GRAPH and len(tokens) <= LONGEST):
+            return self.reader.read(cache_for, tokens, start)
+        if self.stepper.narrow:
+            pieces.narrow = self.stepper.narrow
+        features = pieces.read(tokens, start)
+        self.stepper.narrow = pieces.narrow
+        self.stepper.warmup_seconds += pieces.warmup_seconds
+        pieces.warmup_seconds, self.reader.replayed = 0.0, pieces.path == CPU_GRAPH
+        return self.reader.logits(features)
+
+    def recorded(self) -> dict[str, Any]:
+        """What warm-up has made, with no reference to the model."""
+        pieces = self.pieces.recorded() if self.pieces and not self.pieces.reason else {}
+        prompts = {"own": self.reader.own, "needs_mask": self.reader.needs_mask}
+        return {"stepper": self.stepper.recorded(), "pieces": pieces, "reader": prompts}
+
+    def adopt(self, recorded: dict[str, Any]) -> None:
+        for name, values in recorded.items():
+            if part := getattr(self, name):
+                vars(part).update(values)
 
     def usable(self, logits: Tensor) -> Tensor:
         """With no chance left for a token that has no text."""

@@ -8,19 +8,24 @@ from torch import Tensor
 
 from kvgpt.cache.describe import caching, has_state, longest_that_matters, measure
 from kvgpt.cache.four_bits import WHOLE_TOKENS
+from kvgpt.common.cores import most_threads
 from kvgpt.common.device import clock, require_memory
 from kvgpt.common.errors import UserError
 from kvgpt.common.prefix import common_prefix
+from kvgpt.decoding import reuse
 from kvgpt.decoding.context import context_limit
 from kvgpt.decoding.memory import request_bytes
+from kvgpt.decoding.pieces import PieceReader, can_repeat_a_token
 from kvgpt.decoding.prefill import choose_precision
 from kvgpt.decoding.runner import DecodeStep, Runner
 from kvgpt.eviction.evictor import Budget, Evictor, find_policy
 from kvgpt.eviction.limits import require_evictable
-from kvgpt.fast.paths import PLAIN, choose_paths
+from kvgpt.fast.paths import CPU_GRAPH, PLAIN, choose_paths
 from kvgpt.model import GPT, KVCache
 from kvgpt.options import Generating
 from kvgpt.tokens.tokenizer import Tokenizer
+
+CHAT_STEPS = 1000  # that a chat is expected to take over all its turns
 
 
 class Session:
@@ -33,6 +38,7 @@ class Session:
         length: int,
         decode_step: DecodeStep,
         question: int = 0,
+        is_chat: bool = False,
     ) -> None:
         """`length` is the most tokens in a row. Of those, a `question` comes after any cut."""
         self.model, self.tokenizer, self.options = model, tokenizer, options
@@ -51,31 +57,68 @@ class Session:
         if options.evicts:
             require_evictable(model)
             budget = Budget.of(options, prompt, min(question + steps, length), self.context)
+        kept = reuse.take(model)
         self.estimated_bytes = request_bytes(model, options, rows, length, budget)
         remedy = "ask for fewer tokens or samples"
         require_memory(self.estimated_bytes, self.device, "this request", remedy)
 
-        started = clock(self.device)
-        precision = choose_precision(bits, model, tokenizer)
-        calibrating = clock(self.device) - started
-        self.evictor: Evictor | None = None
-        self.cache, paths = KVCache([]), [PLAIN]
-        longest = longest_that_matters(model, length, bits)
-        if budget:
-            self.evictor = Evictor(model, tokenizer, policy, precision, budget, rows, length)
-            self.cache, longest = self.evictor.cache, budget.slots
-        elif options.cache:
-            self.cache = precision.new_cache(model, rows, length)
+        paths = [PLAIN]
+        self.cache_bytes = measure(model, rows, length, bits) if options.cache else 0
         if options.cache:
             in_parts = bits == 4 or budget is not None
             # PyTorch alone would copy such a cache at every step.
-            read = measure(model, rows, length) * 4 if in_parts else self.cache.nbytes
-            paths = choose_paths(model, options.compile, steps, read, False, prompt, in_parts)
+            read = measure(model, rows, length) * 4 if in_parts else self.cache_bytes
+            expected = max(steps, CHAT_STEPS) if is_chat else steps
+            paths = choose_paths(model, options.compile, expected, read, False, prompt, in_parts)
+
+        # An earlier call may have left a cache, and recordings of steps on it.
+        self.identity = None
+        if paths != [PLAIN] and not budget and (state := reuse.identify(model)):
+            self.identity = reuse.Identity(state, (rows, bits, paths, most_threads(), decode_step))
+        self.length = length
+        if kept and kept.identity == self.identity and kept.length < length:
+            roomy = min(reuse.with_room_to_spare(length), self.context)
+            self.length = roomy if measure(model, rows, roomy, bits) <= reuse.MOST_BYTES else length
+        if not (kept and kept.serves(model, self.identity, length)):
+            kept = None
+
+        started = clock(self.device)
+        self.precision = kept.precision if kept else choose_precision(bits, model, tokenizer)
+        calibrating = clock(self.device) - started
+        self.evictor: Evictor | None = None
+        self.cache = KVCache([])
+        if budget:
+            self.evictor = Evictor(model, tokenizer, policy, self.precision, budget, rows, length)
+            self.cache = self.evictor.cache
+            self.cache_bytes = self.cache.nbytes
+        elif kept:
+            self.cache, self.length = kept.cache, kept.length
+        elif options.cache:
+            self.cache = self.precision.new_cache(model, rows, self.length)
+        longest = budget.slots if budget else longest_that_matters(model, self.length, bits)
         self.runner = Runner(model, tokenizer, options, decode_step, self.cache, paths, longest)
         self.runner.stepper.warmup_seconds = calibrating if bits == 4 else 0.0
+
+        # Recording a prompt's pass repays its warm-up only over many prompts.
+        many_prompts = paths[0] == CPU_GRAPH and (is_chat or options.compile)
+        if many_prompts and rows == 1 and not budget and can_repeat_a_token(model, bits):
+            self.runner.pieces = PieceReader(
+                model, self.cache, longest, bits, bool(options.compile)
+            )
+        if kept:
+            self.runner.adopt(kept.recorded)
         self.cached: list[list[int]] = []  # the tokens that each row of the cache stands for
         self.tokens_read = 0  # by the last prefill
         self.cuts_prompts = not question
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Leave the cache and the recordings for the next call on this model."""
+        if self.identity and not failure and not self.runner.stepper.reason:
+            recorded = self.runner.recorded()
+            reuse.keep(self.model, self.identity, self.length, self.cache, self.precision, recorded)
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:
         """Fill the rows, and return their next logits. A prompt's samples share one reading."""
@@ -139,7 +182,7 @@ class Session:
             if cut or len(tokens) - known > evictor.room(row, known):
                 return evictor.read(self.runner.reader.read, row, tokens, known, cut)
         this_row = partial(self.cache.view, rows=slice(row, row + 1))
-        return self.runner.reader.read(this_row, tokens[known:], known)
+        return self.runner.read(this_row, tokens[known:], known)
 
     def saved(self, source: int, lasting: bool = True) -> Callable[[int], None]:
         """A function that gives any row what this one holds. If `lasting`, it has its own copy."""

@@ -23,10 +23,12 @@ from kvgpt.fast.packed import (
     tensors_in,
 )
 from kvgpt.model import GPT, average, score
+from kvgpt.storage.int8_weights import FEW_ROWS, int8_product, plain_product
 
 SDPA = F.scaled_dot_product_attention
 PRODUCTS = {F.linear, SDPA, torch.einsum, torch.matmul, Tensor.matmul}
 MANY_ROWS = 32
+Kernel = Callable[..., Tensor]
 ONEDNN = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and (
     torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
@@ -44,8 +46,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class _Steer(TorchFunctionMode):
-    def __init__(self, widen: bool, attend: Callable[..., Tensor] | None) -> None:
+    def __init__(self, widen: bool, attend: Kernel | None, multiply: Kernel | None) -> None:
         super().__init__()
+        self.multiply = multiply
         self.widen = widen  # most CPUs only emulate 16-bit products
         self.attend, self.has_kernel = attend or plain_attention, attend is not None
         self.takes_packed = getattr(attend, "takes_packed", False)
@@ -54,6 +57,8 @@ class _Steer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # an edit that compiles a part, as flex attention does
             return func(*args, **kwargs)
+        if call_with_int8 := int8_product(func, args, kwargs):
+            return self.multiply_by_int8(*call_with_int8)
         if call := call_in_parts(func, args, kwargs):
             with self:
                 return call()
@@ -82,6 +87,13 @@ class _Steer(TorchFunctionMode):
             return in_parts(attend, q, as_stored(k), as_stored(v), mask)
         return self.product(_linear if func is F.linear else func, *args, **kwargs)
 
+    def multiply_by_int8(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if self.multiply:
+            return self.multiply(x, weight, bias)
+        widen = self.widen and x.shape[:-1].numel() > FEW_ROWS
+        y: Tensor = plain_product(_widen(x) if widen else x, weight, bias, _linear)
+        return y.to(x.dtype)
+
     def attend_part(
         self, q: Tensor, k: Packed, v: Packed, mask: Tensor, sink: Any = None, **settings: Any
     ) -> Tensor:
@@ -100,13 +112,16 @@ def _widen(x: Any) -> Any:
 
 
 def good_kernels(
-    model: GPT, rows: int = MANY_ROWS, attend: Callable[..., Tensor] | None = None
+    model: GPT, rows: int = MANY_ROWS, attend: Kernel | None = None, multiply: Kernel | None = None
 ) -> AbstractContextManager[Any]:
-    """`rows` tokens run at once. On a CPU, `attend` stands in for PyTorch's attention."""
+    """`rows` tokens run at once.
+
+    On a CPU, `attend` stands in for PyTorch's attention, and `multiply` takes 8-bit weights.
+    """
     weight = model.embed.weight
     if weight.is_cuda:
         return steering("masked")
     emulated = not is_native(weight.device, weight.dtype)
-    if not weight.is_cpu or not (rows >= MANY_ROWS or emulated or attend):
+    if not weight.is_cpu or not (rows >= MANY_ROWS or emulated or attend or multiply):
         return nullcontext()  # watching every operation would cost more than it gains
-    return _Steer(emulated, attend)
+    return _Steer(emulated, attend, multiply)

@@ -27,6 +27,7 @@ from kvgpt.fast import cpu, gpu
 from kvgpt.fast.eager import MANY_ROWS
 from kvgpt.fast.packed import plain_attention
 from kvgpt.model import GPT
+from kvgpt.storage.int8_weights import has_int8_weights, plain_product
 from kvgpt.storage.weights import weight_bytes
 
 T = TypeVar("T")
@@ -69,10 +70,10 @@ def choose_paths(
     if force is False or device not in ("cpu", "cuda") or (device == "cpu" and old):
         return [PLAIN]
     if device == "cuda":
-        return _cuda_paths(force, steps * layers, in_parts)
+        return _cuda_paths(force, steps * layers, in_parts or has_int8_weights(model))
     # Rough seconds: saved on each step by fewer calls and by a better read of the cache,
     # against spent once.
-    read = cache_bytes + weight_bytes(model) / 2
+    read = cache_bytes + weight_bytes(model) * (8 if has_int8_weights(model) else 0.5)
     gain = steps * (layers * 3e-4 + read / 2e10) - layers * 0.01 - 0.6
     for attn in caching(model):  # and once, on a long prompt's attention
         gain += prompt * min(prompt, attn.window or prompt) * model.config.n_embd * 8e-12
@@ -90,7 +91,7 @@ def _cuda_paths(force: bool | None, blocks_run: int, in_parts: bool) -> list[str
         if force:
             note(f"Triton cannot run here ({problem}), so nothing is compiled.")
         return [CUDA_GRAPH, PLAIN]
-    if in_parts:  # a 4-bit or a cut cache takes over attention in a way that cannot be compiled
+    if in_parts:  # a 4-bit or a cut cache, and 8-bit weights, work in a way that cannot be compiled
         return [CUDA_TRITON, CUDA_GRAPH, PLAIN]
     if force or blocks_run * SECONDS_SAVED_PER_BLOCK > SECONDS_TO_COMPILE:
         note("compiling the decode step, unless it is cached")
@@ -115,6 +116,8 @@ class Paths:
         exact = (dtype or model.embed.weight.dtype) == torch.float32
         self.tolerance = 0.1 if not exact or bits == 4 else 0.02 if bits else 1e-3
         self.attention: Callable[..., Tensor] | None = None  # for prompts, once it has agreed
+        self.int8_weights = has_int8_weights(model)
+        self.product: Callable[..., Tensor] | None = None  # likewise, for 8-bit weights
         self.reason = ""  # why the last path was given up
         self.tried = False
 
@@ -142,6 +145,23 @@ class Paths:
                 self.attention = attend_prompt
         return (self.attention or plain_attention)(q, *args, **kwargs)
 
+    @property
+    def multiply(self) -> Callable[..., Tensor] | None:
+        """For products with 8-bit weights, outside a recording."""
+        if not (self.int8_weights and self.path == CPU_GRAPH):
+            return None
+        return self.product or self._try_product
+
+    def _try_product(self, x: Tensor, *args: Any) -> Tensor:
+        if self.path == CPU_GRAPH and not self.product:
+            with self.trial(lambda: plain_product(x.float(), *args)) as compare:
+                load_cpu_kernels()
+                from kvgpt.fast.cpu.launch import multiply_by_int8
+
+                compare(multiply_by_int8(x, *args))
+                self.product = multiply_by_int8
+        return (self.product or plain_product)(x, *args)
+
     @contextmanager
     def trial(
         self,
@@ -161,6 +181,6 @@ class Paths:
         try:
             yield compare
         except Exception as failure:  # no compiler, an operation that cannot be recorded, ...
-            self.reason, self.attention = root_cause(failure), None
+            self.reason, self.attention, self.product = root_cause(failure), None, None
             note(f"{self.paths.pop(0)} is not used: {self.reason}. Running {self.path} instead.")
         self.warmup_seconds += clock(self.device) - start

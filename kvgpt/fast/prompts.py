@@ -57,10 +57,11 @@ class PromptPath:
         fused = force is not False and has_fused_kernels(model.embed.weight)
         self.own = Paths(model, [FUSED, PLAIN] if fused else [PLAIN])
         self.needs_mask = not fused
+        self.replayed = False  # whether a recording has read a prompt
 
     @property
     def ran(self) -> str:
-        if self.paths.attention:
+        if self.paths.attention or self.replayed:
             return CPU_GRAPH
         return FUSED if self.own.tried and not self.needs_mask else PLAIN
 
@@ -105,7 +106,7 @@ class PromptPath:
     def kernels(self, tokens: int) -> Iterator[None]:
         """For one forward pass over this many tokens."""
         if self.own.path == PLAIN:
-            with good_kernels(self.model, tokens, self.paths.attend):
+            with good_kernels(self.model, tokens, self.paths.attend, self.paths.multiply):
                 yield
         else:
             with steering("causal") as steer:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from kvgpt.cache.describe import borrowing, caching
+from kvgpt.common.cores import give_way
 from kvgpt.common.device import clock
 from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.eager import MANY_ROWS, good_kernels
@@ -27,6 +29,16 @@ from kvgpt.fast.sharing import SharedResultChangedError, storage
 from kvgpt.model import GPT, KVCache
 
 READ_IN_PLACE = (CPU_GRAPH, CUDA_TRITON, CUDA_COMPILED)  # these never copy a paged or 8-bit cache
+
+LASTING = (
+    "recordings",
+    "graphs",
+    "narrow",
+    "winners",
+    "coverages",
+    "product",
+    "tried",
+)
 
 
 def widest_bucket(length: int) -> int:
@@ -93,6 +105,7 @@ class Stepper(Paths):
         return self.coverages[self.ran]
 
     def __call__(self, length: int, *inputs: Tensor) -> Tensor:
+        give_way()
         if self.rivals and set(self.rivals) <= set(self.paths):
             self.prefer(self.winner(length, inputs))
         while self.path != PLAIN:
@@ -106,6 +119,15 @@ class Stepper(Paths):
             return self.limit  # part of a cache has other strides, and would be compiled again
         return min(bucket(length, self.path), self.limit)
 
+    def plainly(self, length: int, inputs: tuple[Tensor, ...]) -> Tensor:
+        """What a recording must agree with."""
+        with good_kernels(self.model, MANY_ROWS):  # which copies a large cache in parts
+            return self.forward(self.model, length, *inputs)
+
+    def recorded(self) -> dict[str, Any]:
+        """What warm-up has made and found out, for a later stepper on the same model and cache."""
+        return {name: vars(self)[name] for name in LASTING}
+
     def checked_recording(self, length: int, inputs: tuple[Tensor, ...]) -> _Recording | None:
         """This step on the best path, or None if that path has just been given up."""
         path, length = self.path, self.rounded(length)
@@ -113,17 +135,13 @@ class Stepper(Paths):
         if key in recordings and not recordings[key].checks_left:
             return recordings[key]
 
-        def plain() -> Tensor:
-            with good_kernels(self.model, MANY_ROWS):  # which copies a large cache in parts
-                return self.forward(self.model, length, *inputs)
-
         # The plain step stores this token in the cache, which would hide a replay that fails to.
         # So for its second check, the replay goes first.
         first = None
         if key in recordings:
             with suppress(Exception):  # the trial meets it again
                 first = recordings[key](inputs).clone()
-        with self.trial(plain) as compare:
+        with self.trial(lambda: self.plainly(length, inputs)) as compare:
             if key not in recordings:
                 fixed = [x.clone() for x in inputs]
                 # A second check shows that nothing was frozen into the recording. Once is enough.

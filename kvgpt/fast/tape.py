@@ -31,12 +31,25 @@ from kvgpt.fast.coverage import count_kernel_call
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
-from kvgpt.fast.cpu.launch import Instruction, encode, floats, number, simple, thread_count
+from kvgpt.fast.cpu.buffers import share_buffers
+from kvgpt.fast.cpu.launch import (
+    THREADED_FROM,
+    Instruction,
+    encode,
+    fits_int8_kernel,
+    floats,
+    int8_instructions,
+    number,
+    pair_product,
+    simple,
+    thread_count,
+)
 from kvgpt.fast.cpu.products import in_streams
 from kvgpt.fast.indices import IndexStep, check_bounds, index_step
 from kvgpt.fast.masks import without_repeats
 from kvgpt.fast.packed import Packed, Unexpanded, as_stored, coded_as_stored, tensors_in
-from kvgpt.fast.sharing import SharedResultChangedError, SharedResults
+from kvgpt.fast.sharing import SharedResultChangedError, SharedResults, storage
+from kvgpt.storage.int8_weights import Int8Weight, int8_product
 
 aten = torch.ops.aten
 POINTWISE = {
@@ -45,8 +58,6 @@ POINTWISE = {
     aten.silu.default: ops.SILU, aten.sigmoid.default: ops.SIGMOID, aten.exp.default: ops.EXP,
 }  # fmt: skip
 MAX_ROWS = 64  # beyond this many rows, PyTorch's fp32 products are as fast
-THREADED_FROM = 200_000  # multiplications
-SHORTEST_SPLIT = 64  # keys
 SHARED_FROM = 8000  # numbers, for the operations that go row by row
 
 
@@ -61,6 +72,9 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these pass no recorder
             raise PeekError
+        if (product := int8_product(func, args, kwargs)) and fits_int8_kernel(*product[:2]):
+            with _disable_current_modes():
+                return self.recorder.int8_linear(*product)
         if call := call_in_parts(func, args, kwargs):
             with self:
                 return call()
@@ -97,6 +111,7 @@ class Recorder(TorchDispatchMode):
         self.narrow = narrow
         self.shared = SharedResults(share)
         self.constants = Constants()
+        self.prefilled: list[Tensor] = []  # outputs that the program writes only in part
         self.scratch: dict[int, Tensor] = {}
         self.read_at: dict[int, tuple[Tensor, Any]] = {}  # each stand-in, and its cache's state
 
@@ -294,7 +309,7 @@ class Recorder(TorchDispatchMode):
         ):
             return None
         if N < 8:  # the kernel takes eight rows of weights at once
-            eight = weight.new_zeros(8, K)
+            self.prefilled.append(eight := weight.new_zeros(8, K))
             self.rowwise(ops.COPY, eight[:N], weight)
             self.run_from(start)
             y = cast(Tensor, self.linear(x, eight))[..., :N]
@@ -308,11 +323,27 @@ class Recorder(TorchDispatchMode):
         weight = twin if twin is not None and twin.shape == weight.shape else weight
         if simd.MULTIPLIES_PAIRS and dtype == weight.dtype == torch.bfloat16 and K % 32 == 0:
             x = x if x.is_contiguous() else self.rowwise(ops.COPY, x.new_empty(x.shape), x)
-        elif weight.dtype == torch.bfloat16 and not in_streams(M):
-            x = self.rowwise(ops.UNZIP, floats(x.shape), x)
-        elif x.dtype != torch.float32 or not x.is_contiguous():
-            x = self.rowwise(ops.COPY, floats(x.shape), x)
-        self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
+            self.steps += pair_product(y, x.view(M, K), weight)
+        else:
+            if weight.dtype == torch.bfloat16 and not in_streams(M):
+                x = self.rowwise(ops.UNZIP, floats(x.shape), x)
+            elif x.dtype != torch.float32 or not x.is_contiguous():
+                x = self.rowwise(ops.COPY, floats(x.shape), x)
+            self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
+        if bias is not None:
+            y = self.rowwise(ops.ADD, torch.empty(shape, dtype=dtype), y, bias)
+        self.run_from(start)
+        return y
+
+    def int8_linear(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+        x, (N, width), start = self.made_real(x), weight.padded.shape, len(self.steps)
+        shape, dtype = (*x.shape[:-1], N), x.dtype
+        if width != x.shape[-1] or not x.is_contiguous():
+            self.prefilled.append(padded := floats(*x.shape[:-1], width).zero_())
+            self.rowwise(ops.COPY, padded[..., : x.shape[-1]], x)
+            x = padded
+        y = torch.empty(shape, dtype=dtype if bias is None else torch.float32, device="cpu")
+        self.steps += int8_instructions(y, x.view(-1, width), weight)
         if bias is not None:
             y = self.rowwise(ops.ADD, torch.empty(shape, dtype=dtype), y, bias)
         self.run_from(start)
@@ -359,17 +390,12 @@ class Recorder(TorchDispatchMode):
             part.spans.longest if part.spans else keys.shape[2]
             for part, (keys, _) in zip(parts, streams, strict=True)
         ]
-        # With few heads, or uneven ones, the threads share each. With 0, one thread does it all.
+        # With few heads, or uneven ones, the threads share each.
         few = 8 * threads > B * KV or (B % threads != 0 and KV % threads != 0)
         uneven = [few or (part.spans is not None and B % threads != 0) for part in parts]
-        splits = [
-            (threads if shared and S > SHORTEST_SPLIT else 1)
-            * (B * KV * G * (S + SHORTEST_SPLIT) * D >= THREADED_FROM)
-            for shared, S in zip(uneven, lengths, strict=True)
-        ]
-        counts = [max(1, count) for count in splits]
+        counts = [threads if shared else 1 for shared in uneven]
         results = floats(B, KV, sum(counts), 4 * fours * (16 + DV))
-        each = zip(parts, streams, masks, lengths, splits, results.split(counts, 2), strict=True)
+        each = zip(parts, streams, masks, lengths, counts, results.split(counts, 2), strict=True)
         for part, pair, mask, S, count, out in each:
             if mask is None:
                 bias = self.no_bias(S).expand(B, KV, fours, -1)
@@ -423,7 +449,8 @@ def narrow_copies(model: torch.nn.Module) -> dict[int, Tensor]:
         bits = weight.detach().numpy().view(np.uint32)
         return not any(np.bitwise_or.reduce(x, axis=None) & 0xFFFF for x in (bits[0], bits))
 
-    found = [w for w in model.parameters() if w.ndim == 2 and w.dtype == torch.float32 and exact(w)]
+    matrices = [w for w in model.parameters() if w.ndim == 2 and not isinstance(w, Int8Weight)]
+    found = [w for w in matrices if w.dtype == torch.float32 and exact(w)]
     if sum(weight.nbytes for weight in found) > free_memory(torch.device("cpu")):
         return {}
     copies = in_one_block(list(found), torch.bfloat16)
@@ -443,6 +470,9 @@ def record(
     except Exception:
         torch.compiler.reset()  # it remembers code that it met under the recorder as untraceable
         raise
+    others = [(step.args, step.keywords) for step in recorder.steps if isinstance(step, partial)]
+    kept = set(map(storage, tensors_in([out, recorder.prefilled, others])))
+    share_buffers([step for step in recorder.steps if isinstance(step, Instruction)], kept)
     calls: list[Any] = []
     for native, group in groupby(recorder.steps, lambda step: isinstance(step, Instruction)):
         steps: list[Any] = list(group)

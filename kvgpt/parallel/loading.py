@@ -5,36 +5,36 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kvgpt.common.device import HOST, choose_dtype, require_memory
 from kvgpt.common.processes import Processes
-from kvgpt.load import changed_config, checked_tokenizer, load_config, read_run, run_folder
+from kvgpt.load import changed_config, checked_tokenizer, load_config, open_weights
 from kvgpt.model import GPT, GPTConfig
 from kvgpt.options import Source
 from kvgpt.parallel.collectives import join
-from kvgpt.parallel.shares import VOCABULARY, Share, require_divisible
-from kvgpt.storage import huggingface
+from kvgpt.parallel.shares import Share, require_divisible
 from kvgpt.storage.hub import locate
-from kvgpt.storage.weights import Stored, count_parameters, random_model, skeleton
+from kvgpt.storage.weights import Stored, as_stored, count_parameters, fill, random_model, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
 
 TRIAL_TOKENS = 24
 
 
-def _as_stored(model: GPT) -> Stored:
-    return {name: partial(list, [weight]) for name, weight in model.state_dict().items()}
-
-
-def build_share(share: Share, stored: Stored, device: torch.device, dtype: torch.dtype) -> GPT:
+def build_share(
+    share: Share, stored: Stored, device: torch.device, dtype: torch.dtype, int8: bool = False
+) -> GPT:
     """The weights are mapped from their files, and only this process's parts are copied."""
-    model, weights = skeleton(share.config), {}
-    for name, read in stored.items():
-        weights[name] = torch.cat(share.of(name, read())).to(device, dtype)
-        if name in VOCABULARY:
-            model.get_submodule(name.removesuffix(".weight")).weight = nn.Parameter(weights[name])
-    model.load_state_dict(weights, assign=True)
-    return join(model.to(device, dtype).eval(), share.vocabulary)
+    model = skeleton(share.config)
+    for table in filter(None, (model.embed, model.head)):
+        rows = torch.empty(len(share.vocabulary), share.config.n_embd, device="meta")
+        table.weight = nn.Parameter(rows)
+
+    def read(name: str) -> list[Tensor]:
+        return share.of(name, stored[name]())
+
+    own: Stored = {name: partial(read, name) for name in stored}
+    return join(fill(model, own, device, dtype, int8), share.vocabulary)
 
 
 @torch.no_grad()
@@ -48,7 +48,7 @@ def require_splittable(config: GPTConfig, share_of: Callable[[GPTConfig], Share]
     )  # fmt: skip
     whole, share = random_model(small, HOST, torch.float32), share_of(small)
     tokens = torch.arange(min(TRIAL_TOKENS, small.context))[None]
-    split = build_share(share, _as_stored(whole), HOST, torch.float32)
+    split = build_share(share, as_stored(whole), HOST, torch.float32)
     if not torch.allclose(split(tokens), whole(tokens), atol=1e-3):
         raise share.refusal("its heads depend on each other, or on how many there are")
 
@@ -67,10 +67,7 @@ def load_share(source: Source, processes: Processes) -> tuple[GPT, Tokenizer, GP
 
     processes.from_lead(lambda: locate(source.model))  # one downloads, and the others wait
     path = locate(source.model)
-    if run_folder(path):  # one is enough to see whether model.py has been edited since
-        stored = _as_stored(read_run(path, source.allow_edited or not processes.lead))
-    else:
-        found, stored = huggingface.stored_model(path)
-        config = replace(config, tie_embeddings=found.tie_embeddings)
-    model = build_share(share_of(config), stored, device, dtype)
+    # One process is enough to see whether model.py has been edited since a run was saved.
+    config, stored = open_weights(path, config, source.allow_edited or not processes.lead)
+    model = build_share(share_of(config), stored, device, dtype, source.int8_weights)
     return model, checked_tokenizer(path, config), skeleton(config)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgpt.common.allocation import empty_like_all
 from kvgpt.common.console import note
 from kvgpt.common.device import dtype_name
 from kvgpt.common.errors import UserError
@@ -29,7 +28,7 @@ from kvgpt.storage.stock import require_stock
 from kvgpt.storage.weights import (
     Stored,
     TensorFile,
-    assemble,
+    fill,
     skeleton,
     write_tensors,
 )
@@ -355,15 +354,8 @@ def stored_model(folder: Path) -> tuple[GPTConfig, Stored]:
 
 
 def import_model(folder: Path, device: torch.device, dtype: torch.dtype) -> GPT:
-    """The weights go from the files to the device one at a time, so the host needs little room."""
     config, stored = stored_model(folder)
-    empty = skeleton(config).state_dict()
-    weights = dict(zip(empty, empty_like_all(list(empty.values()), device, dtype), strict=True))
-    for name, weight in weights.items():
-        parts = stored[name]()
-        for target, part in zip(weight.split([len(x) for x in parts]), parts, strict=True):
-            target.copy_(part)
-    return assemble(config, weights, folder)
+    return fill(skeleton(config), stored, device, dtype)
 
 
 def their_weights(model: GPT) -> Iterator[tuple[str, Tensor, bool]]:

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from kvgpt.common.allocation import empty_like_all
 from kvgpt.common.device import require_memory
 from kvgpt.common.errors import UserError, first_line
+from kvgpt.common.tidy import once_a_call
 from kvgpt.model import GPT, GPTConfig
+from kvgpt.storage.int8_weights import matrices, padded_width, quantise
 
 # For each weight, a function that maps it from its file, as parts that are stacked to make it.
 Stored = dict[str, Callable[[], list[Tensor]]]
@@ -48,6 +52,7 @@ def count_parameters(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
+@once_a_call
 def weight_bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
@@ -59,6 +64,38 @@ def assemble(config: GPTConfig, weights: dict[str, Tensor], name: object) -> GPT
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:400]
         raise UserError(f"the weights in {name} do not fit model.py's model. {detail}") from None
+    return model.eval()
+
+
+def as_stored(model: GPT) -> Stored:
+    return {name: partial(list, [weight]) for name, weight in model.state_dict().items()}
+
+
+def fill(
+    model: GPT, stored: Stored, device: torch.device, dtype: torch.dtype, int8: bool = False
+) -> GPT:
+    """Give a skeleton its weights. They go to the device one at a time, which needs little room."""
+    shapes = model.state_dict()
+    rounded = {
+        name: torch.empty(len(x), padded_width(x.shape[1]), dtype=torch.int8, device="meta")
+        for name in (matrices(model) if int8 else [])
+        if (x := shapes.pop(name, None)) is not None
+    }
+    weights = dict(zip(shapes, empty_like_all(list(shapes.values()), device, dtype), strict=True))
+    for name, weight in weights.items():
+        parts = stored[name]()
+        targets = weight.split([len(x) for x in parts]) if len(parts) > 1 else [weight]
+        for target, part in zip(targets, parts, strict=True):
+            target.copy_(part)
+    model.load_state_dict(weights, assign=True, strict=not int8)
+
+    places = [(model.get_submodule(name.removesuffix(".weight")), name) for name in rounded]
+    for module, _ in places:
+        module.register_parameter("weight", None)
+    model.to(device, dtype)  # with any buffers of a variant's own
+    blocks = empty_like_all(list(rounded.values()), device)
+    for (module, name), padded in zip(places, blocks, strict=True):
+        module._parameters["weight"] = quantise(stored[name](), padded, dtype)  # type: ignore[assignment]
     return model.eval()
 
 

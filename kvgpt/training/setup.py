@@ -25,7 +25,7 @@ from kvgpt.variants.registry import make_config
 
 FRESH_LR = 0.02, 0.02  # Muon, AdamW
 FRESH_ADAMW_LR = 3e-3  # when it trains the matrices too
-PRETRAINED_LR = 1e-3, 1e-4
+PRETRAINED_LR = 1e-3, 1e-4  # AdamW at 3e-4 made SmolLM2 forget half of the facts that it knew
 UPTRAINING_SHARE = 0.25  # of the learning rates that one of our own runs was trained with
 LONGEST_CHAT = 2048  # tokens that are trained on, unless --context says otherwise
 CPU_CHAT_TOKENS = 2048  # in one pass
@@ -233,7 +233,9 @@ def count_steps(plan: Plan, train: Split) -> int:
 def training_dtype(plan: Plan, device: torch.device) -> torch.dtype:
     """Of the products. A narrow model on a CPU would spend what 16 bits save on converting."""
     narrow = device.type == "cpu" and plan.config.n_embd < 256
-    return choose_dtype(plan.options.dtype or ("float32" if narrow else None), device)
+    return choose_dtype(
+        plan.options.dtype or ("float32" if narrow else None), device, training=True
+    )
 
 
 def plan_memory(

@@ -44,7 +44,7 @@ def test_tokens_equal_one_process_s_and_cache_bytes_equal_size(kvgpt, count):
     for run, heads, split in zip(runs, (8, 2, 1), results, strict=True):
         alone = kvgpt.json("generate", run, *FLAGS)
         assert tokens(split) == tokens(alone)
-        (size,) = kvgpt.json("size", run, "--tp", count, "--dtype", "float32")["models"]
+        size = kvgpt.json("size", run, "--tp", count, "--dtype", "float32")
         assert split["cache_bytes_per_token_per_gpu"] == size["bytes_per_token_per_gpu"]
         slots = 2 * (len("the cache") + 12)
         allocated = [each["cache_bytes_allocated"] for each in split["processes"]]

@@ -19,6 +19,7 @@ COPY, ADD, SUB, MUL, DIV, MAX, MIN = range(7)  # number by number
 ABS, ROUND, SILU, GELU, SIGMOID, EXP = range(7, 13)
 ROW_MAX, RMS_NORM, LAYER_NORM, PUT, GET, UNZIP = range(13, 19)  # row by row
 BMM, LINEAR, ATTEND, MERGE, ATTEND_PROMPT, BIAS, PACK = range(19, 26)  # products, and attention
+TO_SHORTS, TO_COLUMNS, BY_COLUMNS = range(26, 29)
 OPERANDS = 12
 ROW = 6 * 8  # bytes
 INSTRUCTION = (1 + OPERANDS) * ROW

@@ -1,35 +1,49 @@
 """Matrix products, which read each weight once however many rows there are."""
 
 from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
-from kvgpt.fast.cpu.rows import STRIDED, get, put, unzipped
+from kvgpt.fast.cpu.rows import STRIDED, get, highest, put, unzipped
 from kvgpt.fast.cpu.simd import (
     BF16,
     F16,
     F32,
+    I8,
     MULTIPLIES_PAIRS,
     WIDE,
     Vec,
     add_pairs,
+    add_whole_pairs,
+    byte_pairs,
     evens,
     fold,
+    fold_larger,
+    from_whole,
     lane,
+    larger,
     load,
     load_one,
     load_wide,
     odds,
     prefetch,
+    prefetch_far,
+    rint,
     splat,
     splat_wide,
     spread,
+    store,
     store_one,
+    store_shorts,
     store_three,
     store_upto,
     sums,
     upper_half,
+    wide_sums,
 )
 
 PREFETCH = 512  # bytes ahead, in each stream of weights
 PANEL = 4  # threes of weight rows
+INT8_AHEAD = 16_384  # bytes that are prefetched, when one row meets 8-bit weights
+# What a lane holds: one number, two of bf16, or two whole numbers.
+SINGLE, PAIRS, WHOLE_PAIRS = range(3)
 
 Three = tuple[Vec, Vec, Vec]
 Tile = tuple[Three, Three, Three, Three]
@@ -100,15 +114,17 @@ def add_products(sofar: Three, w: Three, x: Vec) -> Three:
 
 
 @inline
-def add_row(sofar: Three, w: Three, at: int, pairs: bool) -> Three:
+def add_row(sofar: Three, w: Three, at: int, pairs: int) -> Three:
     (a, b, c), x = sofar, load_wide(at, F32)
-    if pairs:
+    if pairs == WHOLE_PAIRS:
+        return add_whole_pairs(a, w[0], x), add_whole_pairs(b, w[1], x), add_whole_pairs(c, w[2], x)
+    if pairs == PAIRS:
         return add_pairs(a, w[0], x), add_pairs(b, w[1], x), add_pairs(c, w[2], x)
     return add_products(sofar, w, x)
 
 
 @inline
-def add_tile(tile: Tile, w: Three, x: Four, i: int, pairs: bool) -> Tile:
+def add_tile(tile: Tile, w: Three, x: Four, i: int, pairs: int) -> Tile:
     return (
         add_row(tile[0], w, x[0] + 4 * i, pairs),
         add_row(tile[1], w, x[1] + 4 * i, pairs),
@@ -122,13 +138,13 @@ def fetch(ahead: int, pace: int, most: int) -> int:
     """Prefetch `pace` bytes, which are `most` or fewer, and return where they end."""
     lines = (most + 63) // 64
     for line in range(lines):
-        prefetch(ahead + pace // lines * line)
+        prefetch_far(ahead + pace // lines * line)
     return ahead + pace
 
 
 @inline
 def dot_3_by_4(
-    w: int, stride: int, kind: int, pairs: bool, x: Four, n: int, ahead: int, pace: int
+    w: int, stride: int, kind: int, pairs: int, x: Four, n: int, ahead: int, pace: int
 ) -> Tile:
     """Three rows of w times four of x: twelve sums, which keep a core's multipliers busy.
 
@@ -139,22 +155,30 @@ def dot_3_by_4(
     paired = unzipped(n) if kind == BF16 else 0
     for i in range(0, paired, 2 * WIDE):
         at, ahead = w + 2 * i, fetch(ahead, 2 * pace, 3 * 4 * WIDE)
-        tile = add_tile(tile, (evens(at), evens(at + stride), evens(at + 2 * stride)), x, i, False)
+        tile = add_tile(tile, (evens(at), evens(at + stride), evens(at + 2 * stride)), x, i, SINGLE)
         tile = add_tile(
-            tile, (odds(at), odds(at + stride), odds(at + 2 * stride)), x, i + WIDE, False
+            tile, (odds(at), odds(at + stride), odds(at + 2 * stride)), x, i + WIDE, SINGLE
         )
     for i in range(paired, n - WIDE + 1, WIDE):
         at, ahead = w + size * i, fetch(ahead, pace, 3 * size * WIDE)
-        three = load_wide(at, kind), load_wide(at + stride, kind), load_wide(at + 2 * stride, kind)
+        if pairs == WHOLE_PAIRS:
+            three = byte_pairs(at), byte_pairs(at + stride), byte_pairs(at + 2 * stride)
+        else:
+            second, third = at + stride, at + 2 * stride
+            three = load_wide(at, kind), load_wide(second, kind), load_wide(third, kind)
         tile = add_tile(tile, three, x, i, pairs)
     return tile
 
 
 @inline
-def finish(wide: Three, w: int, stride: int, kind: int, x: int, n: int) -> tuple[Vec, ...]:
+def finish(
+    wide: Three, w: int, stride: int, kind: int, pairs: int, x: int, n: int
+) -> tuple[Vec, ...]:
     """Fold one row of a tile, and add the last eight numbers if no wide vector held them."""
+    if pairs == WHOLE_PAIRS:
+        wide = from_whole(wide[0]), from_whole(wide[1]), from_whole(wide[2])
     a, b, c = fold(wide[0]), fold(wide[1]), fold(wide[2])
-    if n % WIDE:
+    if pairs == SINGLE and n % WIDE:
         at, y = w + size_of(kind) * (n - 8), load(x + 4 * (n - 8), F32)
         three = load(at, kind), load(at + stride, kind), load(at + 2 * stride, kind)
         a, b, c = add_products((a, b, c), three, y)
@@ -168,15 +192,17 @@ def in_streams(rows: int) -> bool:
 
 
 @inline
-def linear_as(kind: int, pairs: bool, instruction: int, thread: int, threads: int) -> None:
+def linear_as(kind: int, pairs: int, instruction: int, thread: int, threads: int) -> None:
     _, _, _, M, N, K = operand(instruction, -1)
     (out, out_kind), x = operand(instruction, 0)[:2], operand(instruction, 1).address
     size = size_of(out_kind)
-    K //= 2 if pairs else 1  # a pair is loaded as if it were one fp32
-    weight, unit = operand(instruction, 2), 8 if in_streams(M) else 3
+    K //= 2 if pairs else 1  # a pair is loaded as if it were one number
+    streams = in_streams(M) and pairs == SINGLE
+    weight, unit = operand(instruction, 2), 8 if streams else 3
+    weight_scales, x_scales = operand(instruction, 3).address, operand(instruction, 4).address
     stride, units = weight.s2, (N + unit - 1) // unit
     first, last = units * thread // threads, units * (thread + 1) // threads
-    if in_streams(M):
+    if streams:
         start, apart = max(0, min(8 * first, N - 8 * (last - first))), min(last - first, N // 8)
         for n in range(start, start + min(8 * (last - first), N) - 7 * apart):
             y = dot_8_by_1(weight.address + n * stride, apart * stride, kind, x, K)
@@ -194,15 +220,72 @@ def linear_as(kind: int, pairs: bool, instruction: int, thread: int, threads: in
                 w = weight.address + n * stride
                 tile = dot_3_by_4(w, stride, kind, pairs, rows, K, ahead, pace)
                 ahead += pace * K // WIDE
-                a = finish(tile[0], w, stride, kind, rows[0], K)
-                b = finish(tile[1], w, stride, kind, rows[1], K)
-                c = finish(tile[2], w, stride, kind, rows[2], K)
-                d = finish(tile[3], w, stride, kind, rows[3], K)
+                a = finish(tile[0], w, stride, kind, pairs, rows[0], K)
+                b = finish(tile[1], w, stride, kind, pairs, rows[1], K)
+                c = finish(tile[2], w, stride, kind, pairs, rows[2], K)
+                d = finish(tile[3], w, stride, kind, pairs, rows[3], K)
                 upper, lower = sums(a + b), sums(c + d)
                 for r in range(4):
                     y = upper if r < 2 else lower
                     y = upper_half(y) if r & 1 else y
-                    store_three(out + size * ((m + min(r, rest)) * N + n), out_kind, y)
+                    at = m + min(r, rest)
+                    if pairs == WHOLE_PAIRS:
+                        y = y * load(weight_scales + 4 * n, F32) * load_one(x_scales + 4 * at, F32)
+                    store_three(out + size * (at * N + n), out_kind, y)
+
+
+@inline
+def one_row_by_int8(instruction: int, thread: int, threads: int) -> None:
+    """Eight neighbouring rows of weights at a time, so that memory is read from end to end."""
+    _, _, _, _, N, K = operand(instruction, -1)
+    out, x, weight = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
+    scales, x_scale = operand(instruction, 3).address, operand(instruction, 4).address
+    units = (N + 7) // 8
+    for unit in range(units * thread // threads, units * (thread + 1) // threads):
+        n = min(8 * unit, N - 8)
+        w = weight.address + n * K
+        a = b = c = d = e = f = g = h = splat_wide(0.0)
+        for i in range(0, K, 2 * WIDE):
+            for line in range(0, 16 * WIDE, 64):
+                prefetch_far(w + max(INT8_AHEAD, 8 * K) + 8 * i + line)
+            y = load_wide(x.address + 2 * i, F32)
+            a = add_whole_pairs(a, byte_pairs(w + i), y)
+            b = add_whole_pairs(b, byte_pairs(w + i + K), y)
+            c = add_whole_pairs(c, byte_pairs(w + i + 2 * K), y)
+            d = add_whole_pairs(d, byte_pairs(w + i + 3 * K), y)
+            e = add_whole_pairs(e, byte_pairs(w + i + 4 * K), y)
+            f = add_whole_pairs(f, byte_pairs(w + i + 5 * K), y)
+            g = add_whole_pairs(g, byte_pairs(w + i + 6 * K), y)
+            h = add_whole_pairs(h, byte_pairs(w + i + 7 * K), y)
+        first = from_whole(a), from_whole(b), from_whole(c), from_whole(d)
+        second = from_whole(e), from_whole(f), from_whole(g), from_whole(h)
+        total = wide_sums(first + second) * load(scales + 4 * n, F32) * load_one(x_scale, F32)
+        store(out.address + n * size_of(out.kind), out.kind, total)
+
+
+@compiled()
+def to_shorts(instruction: int, thread: int, threads: int) -> None:
+    """Each row as 16-bit whole numbers and a scale, to be multiplied by 8-bit weights.
+
+    That is finer than bf16, unless a row's numbers differ a hundredfold in size.
+    Operands: the whole numbers, x, the scales.
+    """
+    _, _, _, _, M, K = operand(instruction, -1)
+    out, x, scales = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
+    largest = min(32767, 2**31 * WIDE // (128 * K))  # so that no lane's sum can overflow
+    for m in range(M * thread // threads, M * (thread + 1) // threads):
+        at, top, spoiled = row(x, 0, 0, m), splat_wide(1e-30), splat_wide(0.0)
+        for i in range(0, K, WIDE):
+            value = load_wide(at + i * x.s3, x.kind)
+            top, spoiled = larger(top, larger(value, 0.0 - value)), spoiled + value * 0.0
+        scale = highest(fold_larger(top)) / splat(largest)
+        # A NaN or an infinity must reach the result, as it would through any other product.
+        total = sums((fold(spoiled), scale, scale, scale, scale, scale, scale, scale))
+        store_one(scales.address + 4 * m, F32, scale + total)
+        inverse = lane(1.0 / scale, 0)
+        for i in range(0, K, WIDE):
+            whole = rint(load_wide(at + i * x.s3, x.kind) * inverse)
+            store_shorts(row(out, 0, 0, m) + 2 * i, whole)
 
 
 @compiled()
@@ -210,14 +293,19 @@ def linear(instruction: int, thread: int, threads: int) -> None:
     """out (M, N) = x (M, K) weight (N, K)^T.
 
     x is bf16 if its pairs can be multiplied as they are. Otherwise it is fp32, and for bf16
-    weights it has been through UNZIP, unless they are read `in_streams`.
+    weights it has been through UNZIP, unless they are read `in_streams`. For 8-bit weights it has
+    been through TO_SHORTS, and two more operands are the scales of the weights and of x.
     """
     kind = operand(instruction, 2).kind
-    if MULTIPLIES_PAIRS and operand(instruction, 1).kind == BF16:
-        linear_as(F32, True, instruction, thread, threads)
+    if kind == I8 and operand(instruction, -1).s1 == 1:
+        one_row_by_int8(instruction, thread, threads)
+    elif kind == I8:
+        linear_as(F16, WHOLE_PAIRS, instruction, thread, threads)  # two of them take two bytes
+    elif MULTIPLIES_PAIRS and operand(instruction, 1).kind == BF16:
+        linear_as(F32, PAIRS, instruction, thread, threads)
     elif kind == BF16:  # a constant kind gives each its own tight loop
-        linear_as(BF16, False, instruction, thread, threads)
+        linear_as(BF16, SINGLE, instruction, thread, threads)
     elif kind == F16:
-        linear_as(F16, False, instruction, thread, threads)
+        linear_as(F16, SINGLE, instruction, thread, threads)
     else:
-        linear_as(F32, False, instruction, thread, threads)
+        linear_as(F32, SINGLE, instruction, thread, threads)

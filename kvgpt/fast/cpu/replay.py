@@ -9,24 +9,24 @@ import torch
 from kvgpt.common.files import cache_dir, is_writable
 from kvgpt.fast.cpu import fingerprint
 from kvgpt.fast.cpu.attention import attend_part, interleave, merge
+from kvgpt.fast.cpu.columns import by_columns, to_columns
 from kvgpt.fast.cpu.instructions import (
     ATTEND_PROMPT,
     BIAS,
     BMM,
-    INSTRUCTION,
+    BY_COLUMNS,
     LINEAR,
     MERGE,
     PACK,
+    TO_COLUMNS,
+    TO_SHORTS,
     operand,
     row,
 )
-from kvgpt.fast.cpu.products import bmm, linear
+from kvgpt.fast.cpu.products import bmm, linear, to_shorts
 from kvgpt.fast.cpu.prompt import attend_prompt
 from kvgpt.fast.cpu.rows import by_rows, pack
-from kvgpt.fast.cpu.simd import (
-    call,
-    word,
-)
+from kvgpt.fast.cpu.team import take_part
 
 # Numba keeps compiled code beside this file, or else in the home folder. Neither may be writable.
 _usual_cache = numba.config.CACHE_DIR
@@ -53,6 +53,12 @@ def _compile(sources: int) -> Any:
             bmm(instruction, thread, threads)
         elif op == LINEAR:
             linear(instruction, thread, threads)
+        elif op == TO_SHORTS:
+            to_shorts(instruction, thread, threads)
+        elif op == TO_COLUMNS:
+            to_columns(instruction, thread, threads)
+        elif op == BY_COLUMNS:
+            by_columns(instruction, thread, threads)
         elif op == BIAS:
             interleave(instruction)
         elif op == PACK:
@@ -74,18 +80,15 @@ def _compile(sources: int) -> Any:
 
 
 def _compile_loop(sources: int) -> Any:
-    @numba.njit("void(int64, int64, int64, int64)", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
-    def run(function: int, program: int, count: int, threads: int) -> None:
+    @numba.njit(f"void({'int64, ' * 5})", parallel=True, cache=True, nogil=True)  # type: ignore[untyped-decorator]
+    def run(function: int, program: int, count: int, counters: int, threads: int) -> None:
         """`function` is the address of `execute`. Called by name, it would be compiled again."""
         _ = sources
-        for index in range(count):
-            instruction = program + index * INSTRUCTION
-            small = word(instruction + 8) == 0
-            if small or threads == 1:  # in a forked process, even one OpenMP thread would be fatal
-                call(function, (instruction, 0, 1))
-            else:
-                for thread in numba.prange(threads):
-                    call(function, (instruction, numba.int64(thread), threads))
+        if threads == 1:  # in a forked process, even one OpenMP thread would be fatal
+            take_part(function, program, count, counters, threads)
+        else:
+            for _thread in numba.prange(threads):
+                take_part(function, program, count, counters, threads)
 
     return run
 

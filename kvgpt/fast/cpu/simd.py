@@ -6,6 +6,7 @@ the limit, a *wide* vector fills a whole register: sixteen numbers with AVX-512.
 """
 
 import operator
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from torch.backends.cpu import get_cpu_capability
 
+X86 = platform.machine() in ("x86_64", "AMD64")
 LANES = 8
 WIDE = 16 if get_cpu_capability() == "AVX512" else LANES
 # Whether one instruction multiplies pairs of bf16 numbers. Intel's is slower than widening them.
@@ -188,6 +190,19 @@ def _sums(b: Any, vectors: Any) -> Any:
     return total if n == LANES else _fold(b, total)
 
 
+def _transposed(b: Any, rows: Any) -> Any:
+    """Eight wide vectors, as a narrow vector for each of their lanes."""
+    xs = cgutils.unpack_tuple(b, rows)
+    for _ in range(3):  # three perfect shuffles
+        xs = [
+            _shuffle(b, x, y, [side + half + i for i in range(WIDE // 2) for side in (0, WIDE)])
+            for x, y in zip(xs[:4], xs[4:], strict=True)
+            for half in (0, WIDE // 2)
+        ]
+    eights = [list(range(start, start + LANES)) for start in range(0, WIDE, LANES)]
+    return cgutils.pack_array(b, [_shuffle(b, x, x, eight) for x in xs for eight in eights])
+
+
 def _two_to(b: Any, x: Any) -> Any:
     n = x.type.count
     exponent = b.add(b.fptosi(x, _of(_I32, n)), _all(_I32, n, 127))
@@ -235,9 +250,45 @@ def _for_four_queries(b: Any, address: Any) -> Any:
     return _shuffle(b, x, x, [i // LANES * 2 + i % 2 for i in range(WIDE)])
 
 
-def _prefetch(b: Any, address: Any) -> Any:
+def _prefetch(b: Any, address: Any, nearness: int = 3) -> Any:
     pointer = b.inttoptr(address, _I8.as_pointer())
-    _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+    _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(nearness), _I32(1))
+    return address
+
+
+def _atomic(name: str) -> Any:
+    def emit(b: Any, address: Any, value: Any) -> Any:
+        return b.atomic_rmw(name, b.inttoptr(address, _I64.as_pointer()), value, "acq_rel")
+
+    return _operation(types.int64(types.int64, types.int64), emit)
+
+
+def _pause(b: Any, unused: Any) -> Any:
+    if X86:
+        _call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    return unused
+
+
+def _byte_pairs(b: Any, address: Any) -> Any:
+    x = b.load(b.inttoptr(address, _of(_I8, 2 * WIDE).as_pointer()), align=1)
+    return b.bitcast(b.sext(x, _of(_I16, 2 * WIDE)), _of(_F, WIDE))
+
+
+def _add_whole_pairs(b: Any, total: Any, x: Any, y: Any) -> Any:
+    whole = _of(_I32, WIDE)
+    x, y = (b.bitcast(pairs, _of(_I16, 2 * WIDE)) for pairs in (x, y))
+    if X86:
+        name = "llvm.x86.avx512.pmaddw.d.512" if WIDE == 16 else "llvm.x86.avx2.pmadd.wd"
+        products = _call(b, name, whole, x, y)
+    else:
+        each = b.mul(*(b.sext(pairs, _of(_I32, 2 * WIDE)) for pairs in (x, y)))
+        products = b.add(*(_shuffle(b, each, each, list(range(i, 2 * WIDE, 2))) for i in (0, 1)))
+    return b.bitcast(b.add(b.bitcast(total, whole), products), total.type)
+
+
+def _store_shorts(b: Any, address: Any, x: Any) -> Any:
+    shorts = b.trunc(b.fptosi(x, _of(_I32, WIDE)), _of(_I16, WIDE))
+    b.store(shorts, b.inttoptr(address, shorts.type.as_pointer()), align=1)
     return address
 
 
@@ -292,11 +343,23 @@ odd_lanes = _operation(_binary, lambda b, x, y: _shuffle(b, x, y, list(range(1, 
 call = _operation(_int(_int, types.UniTuple(_int, 3)), _call_at)  # a C function, by address
 opaque = _operation(_int(_int), _opaque)
 prefetch = _operation(_int(_int), _prefetch)
+prefetch_far = _operation(_int(_int), lambda b, at: _prefetch(b, at, 2))  # to the second cache
+atomic_add, atomic_max = _atomic("add"), _atomic("max")  # (address, value); they give the old word
+atomic_word = _operation(
+    _int(_int), lambda b, at: b.load_atomic(b.inttoptr(at, _I64.as_pointer()), "acquire", 8)
+)
+pause = _operation(_int(_int), _pause)  # inside a loop that waits for another thread
+# For 8-bit weights. A lane holds two 16-bit whole numbers, or a 32-bit sum of their products.
+byte_pairs = _operation(wide(_int), _byte_pairs)
+add_whole_pairs = _operation(wide(wide, wide, wide), _add_whole_pairs)
+store_shorts = _operation(_int(_int, wide), _store_shorts)
+from_whole = _operation(wide(wide), lambda b, x: b.sitofp(b.bitcast(x, _of(_I32, WIDE)), x.type))
 splat = _operation(vec(types.float32), _splat)
 lane = _operation(types.float32(vec, _int), lambda b, x, i: b.extract_element(x, i))
 with_lane = _operation(vec(vec, _int, types.float32), lambda b, x, i, y: b.insert_element(x, y, i))
 sums = _operation(vec(types.UniTuple(vec, LANES)), _sums)  # lane i: the sum of vector i
 wide_sums = _operation(vec(types.UniTuple(wide, LANES)), _sums)
+transposed = _operation(types.UniTuple(vec, WIDE)(types.UniTuple(wide, LANES)), _transposed)
 two_to = _lanewise(_two_to)  # 2 ** x for whole x from -126 to 127; 0 at -127
 rint = _lanewise(lambda b, x: _call(b, f"llvm.rint.v{x.type.count}f32", x.type, x))
 sqrt = _lanewise(lambda b, x: _call(b, f"llvm.sqrt.v{x.type.count}f32", x.type, x))

@@ -25,6 +25,7 @@ from kvgpt.fast.packed import (
     tensors_in,
 )
 from kvgpt.fast.sharing import SharedResults
+from kvgpt.storage.int8_weights import int8_product
 
 # masked: PyTorch's attention, with the mask as written.
 # causal: the same, but a causal mask is left to a kernel that needs none. For many tokens.
@@ -70,6 +71,11 @@ class Steer(TorchFunctionMode):
         if (stand_in := put_off(func, args, kwargs, self.kernel != "triton")) is not None:
             return stand_in
         if self.kernel == "triton":
+            if call_with_int8 := int8_product(func, args, kwargs):
+                from kvgpt.fast.gpu.triton_product import MOST_ROWS, product
+
+                if args[0].shape[:-1].numel() <= MOST_ROWS:
+                    return product(*call_with_int8)
             if func is nibbles.pack:
                 from kvgpt.fast.gpu.triton_packing import pack
 

@@ -1,0 +1,98 @@
+"""How threads run a program together.
+
+The first to arrive leads: it runs the small instructions alone, and announces each large one. A
+large one has a share for each thread, which belongs to whoever claims it first. So the leader never
+waits for a thread that has not started, and takes its share instead.
+
+The threads talk through a few counters, each on a cache line of its own.
+"""
+
+from kvgpt.fast.cpu.instructions import BY_COLUMNS, INSTRUCTION, LINEAR, compiled, inline, operand
+from kvgpt.fast.cpu.simd import (
+    atomic_add,
+    atomic_max,
+    atomic_word,
+    call,
+    pause,
+    prefetch,
+    prefetch_far,
+    word,
+)
+
+LINE = 128  # bytes
+ARRIVED, ANNOUNCED, FINISHED, CLAIMS = (LINE * i for i in range(4))
+LOOK_AHEAD = 400_000  # bytes of weights that a waiting thread fetches. They must fit its own cache.
+
+
+def counters_size(threads: int) -> int:
+    return CLAIMS + LINE * threads
+
+
+@inline
+def do_share(
+    function: int, program: int, counters: int, step: int, share: int, shares: int
+) -> None:
+    """Steps count from 1. A claim is the last step for which this share was taken."""
+    if atomic_max(counters + CLAIMS + LINE * share, step) < step:
+        call(function, (program + (step - 1) * INSTRUCTION, share, shares))
+        atomic_add(counters + FINISHED, 1)
+
+
+@inline
+def lead(function: int, program: int, count: int, counters: int, threads: int) -> None:
+    expected = 0
+    for index in range(count):
+        instruction = program + index * INSTRUCTION
+        for line in range(0, 320, 64):
+            prefetch(instruction + 3 * INSTRUCTION + line)
+        if threads == 1 or word(instruction + 8) == 0:
+            call(function, (instruction, 0, 1))
+            continue
+        atomic_max(counters + ANNOUNCED, index + 1)
+        for share in range(threads):
+            do_share(function, program, counters, index + 1, share, threads)
+        expected += threads
+        while atomic_word(counters + FINISHED) < expected:
+            pause(0)
+    atomic_max(counters + ANNOUNCED, count + 1)
+
+
+@inline
+def next_weights(program: int, count: int, step: int, share: int, shares: int) -> tuple[int, int]:
+    """Where this share of the next product's weights begins, and how far to fetch it."""
+    for index in range(step, count):
+        header = operand(program + index * INSTRUCTION, -1)
+        op, splits, rows = header.address, header.kind, header.s2
+        if splits and (op == LINEAR or op == BY_COLUMNS):
+            weight = operand(program + index * INSTRUCTION, 2)
+            start = weight.address + rows * share // shares * weight.s2
+            return start, start + min(LOOK_AHEAD, rows // shares * weight.s2)
+        if splits:
+            break
+    return 0, 0
+
+
+@inline
+def follow(function: int, program: int, count: int, counters: int, me: int, threads: int) -> None:
+    done = 0
+    while done <= count:
+        ahead, end = next_weights(program, count, done, me, threads)
+        while atomic_word(counters + ANNOUNCED) == done:
+            if ahead < end:  # memory would otherwise stand idle while the leader works alone
+                for line in range(0, 512, 64):
+                    prefetch_far(ahead + line)
+                ahead += 512
+            else:
+                pause(0)
+        done = atomic_word(counters + ANNOUNCED)
+        if done <= count:
+            do_share(function, program, counters, done, me, threads)
+
+
+@compiled()
+def take_part(function: int, program: int, count: int, counters: int, threads: int) -> None:
+    me = atomic_add(counters + ARRIVED, 1)
+    if me == 0:
+        lead(function, program, count, counters, threads)
+    else:
+        follow(function, program, count, counters, me, threads)
