@@ -1,8 +1,8 @@
 """Read a short prompt by replaying a recorded pass, as a decode step is replayed.
 
 On a CPU, Python takes longer to dispatch a pass over a few tokens than the processor takes to run
-it. So passes over one or two fixed lengths are recorded. A shorter piece repeats its last token at the same
-position, which stores the same key and value in the same slot again.
+it. So passes over one or two fixed lengths are recorded. A shorter piece repeats its last token at
+the same position, which stores the same key and value in the same slot again.
 """
 
 import torch

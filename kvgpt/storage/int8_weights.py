@@ -37,7 +37,7 @@ class Int8Weight(Deferred):
         return self.padded[:, : self.shape[1]]
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> int:  # type: ignore[override]
         return self.padded.nbytes + self.scales.nbytes
 
     def made_real(self) -> Tensor:
@@ -47,7 +47,7 @@ class Int8Weight(Deferred):
         return self.holding(self.padded.clone(), self.scales.clone(), self.shape[1], self.dtype)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if call := int8_product(func, args, kwargs):

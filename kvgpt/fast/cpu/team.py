@@ -63,7 +63,7 @@ def next_weights(program: int, count: int, step: int, share: int, shares: int) -
     for index in range(step, count):
         header = operand(program + index * INSTRUCTION, -1)
         op, splits, rows = header.address, header.kind, header.s2
-        if splits and (op == LINEAR or op == BY_COLUMNS):
+        if splits and op in (LINEAR, BY_COLUMNS):
             weight = operand(program + index * INSTRUCTION, 2)
             start = weight.address + rows * share // shares * weight.s2
             return start, start + min(LOOK_AHEAD, rows // shares * weight.s2)
