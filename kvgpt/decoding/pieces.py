@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvgpt.cache.describe import caching, has_state
+from kvgpt.common.cores import give_way
 from kvgpt.fast.eager import MANY_ROWS, good_kernels
 from kvgpt.fast.paths import CPU_GRAPH, PLAIN
 from kvgpt.fast.stepper import Stepper
@@ -42,13 +43,19 @@ class PieceReader(Stepper):
         with good_kernels(self.model, MANY_ROWS):
             return self.forward(self.model, length, tokens[:, :count], pos[:, :count])
 
-    def piece(self, tokens: list[int], start: int) -> Tensor:
-        places = [min(i, len(tokens) - 1) for i in range(SHORT if len(tokens) <= SHORT else LONG)]
-        inputs = torch.tensor([[tokens[i] for i in places], [start + i for i in places]])
-        return self(start + len(tokens), inputs[:1], inputs[1:])
+    def piece(self, tokens: list[int], start: int) -> Tensor | None:
+        size = SHORT if len(tokens) <= SHORT else LONG
+        places = [min(i, len(tokens) - 1) for i in range(size)]
+        inputs = torch.tensor([[tokens[i] for i in places]]), start + torch.tensor([places])
+        recording = self.path == CPU_GRAPH and self.checked_recording(start + len(tokens), inputs)
+        return recording(inputs) if recording else None
 
-    def read(self, tokens: list[int], start: int) -> Tensor:
-        """Store these from position `start` on. Returns the last one's features, (1, C)."""
+    def read(self, tokens: list[int], start: int) -> Tensor | None:
+        """Store these from position `start` on. Returns the last one's features, (1, C).
+
+        None means that the recording has been given up, and that they must be read another way.
+        """
+        give_way()
         if not self.tried:  # both of warm-up's checks are made on pieces that have repeats
             for count in (3, 5):
                 self.piece(tokens[:count], start)

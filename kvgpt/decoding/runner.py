@@ -52,7 +52,9 @@ class Runner:
         features = pieces.read(tokens, start)
         self.stepper.narrow = pieces.narrow
         self.stepper.warmup_seconds += pieces.warmup_seconds
-        pieces.warmup_seconds, self.reader.replayed = 0.0, pieces.path == CPU_GRAPH
+        pieces.warmup_seconds, self.reader.replayed = 0.0, features is not None
+        if features is None:
+            return self.reader.read(cache_for, tokens, start)
         return self.reader.logits(features)
 
     def recorded(self) -> dict[str, Any]:

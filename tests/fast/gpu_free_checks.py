@@ -18,13 +18,16 @@ from kvgpt.decoding.session import Session
 from kvgpt.fast.compiler import compile_blocks, use_decode_kernel
 from kvgpt.fast.coverage import Coverage, counting
 from kvgpt.fast.gpu import triton_attention as kernels
-from kvgpt.fast.gpu import triton_packing
+from kvgpt.fast.gpu import triton_packing, triton_product
 from kvgpt.fast.gpu.steer import steering
 from kvgpt.fast.packed import Packed
 from kvgpt.fast.sharing import storage
 from kvgpt.generate import decode_step
 from kvgpt.model import VARIANTS, read_stream
 from kvgpt.options import Generating
+from kvgpt.storage import int8_weights
+from kvgpt.storage.int8_weights import padded_width, quantise
+from kvgpt.storage.weights import as_stored, fill, skeleton
 from kvgpt.tokens.tokenizer import Tokenizer
 
 
@@ -151,8 +154,34 @@ def allow_run_time_loops():
     interpreter._patch_lang_tensor = mended
 
 
+def rounded(model):
+    weight = model.embed.weight
+    return fill(skeleton(model.config), as_stored(model), weight.device, weight.dtype, int8=True)
+
+
+@torch.inference_mode()
+def int8_products_match_float64(device, dtypes):
+    for dtype, (M, N, K) in product(dtypes, [(1, 70, 300), (5, 16, 48), (70, 9, 64)]):
+        x, matrix, bias = (torch.randn(n, device=device).to(dtype) for n in [(M, K), (N, K), N])
+        weight = quantise([matrix], x.new_empty(N, padded_width(K), dtype=torch.int8), dtype)
+        exact = x.double() @ (weight.numbers * weight.scales[:, None].double()).T + bias
+        error = (triton_product.product(x, weight, bias) - exact).abs().max()
+        assert error <= exact.abs().max() * (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+@torch.inference_mode()
+def int8_weights_are_read_in_place():
+    model, tokens = rounded(tiny()), random_tokens(2, 1)
+    expected = model(tokens, 0, model.new_cache(2, 8))
+    with steering("triton"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(int8_weights, "plain_product", None)
+        torch.testing.assert_close(model(tokens, 0, model.new_cache(2, 8)), expected)
+
+
 def interpret():
     allow_run_time_loops()
+    int8_products_match_float64("cpu", [torch.float32, torch.float16])
+    int8_weights_are_read_in_place()
     kernel_matches_float64("cpu", [torch.float32, torch.float16])
     # A split with more tiles than its scan of the mask takes at once.
     kernel_matches_float64("cpu", [torch.float32], [(2, 4400, 16)])
@@ -221,7 +250,15 @@ def build():
     kernels.decode_attention(q, mask, *paged, *paged, cap=50.0, sink=torch.zeros(2, 2, 3, 1))
     nibbled, spans = Packed(data[:, :32].view(torch.uint8), scales), torch.zeros(2, 2, 2).long()
     kernels.decode_attention_to(q, [kernels.Keys(nibbled, nibbled, None, Spans(spans, 99))], None)
-    assert len(sizes) == 34
+    triton_product.multiply = Compiling(triton_product.multiply)
+    for dtype, rows, N in [
+        (torch.bfloat16, 1, 20_000),
+        (torch.float16, 64, 576),
+        (torch.float32, 8, 64),
+    ]:
+        weight = quantise([torch.ones(N, 576)], torch.empty(N, 576, dtype=torch.int8), dtype)
+        triton_product.product(torch.empty(rows, 576, dtype=dtype), weight, None)
+    assert len(sizes) == 42
     assert all(sizes)
 
 

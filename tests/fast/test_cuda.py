@@ -90,10 +90,11 @@ def usual_paths():
 @needs_values
 @needs_triton
 def test_the_kernel_matches_float64():
-    from gpu_free_checks import kernel_matches_float64
+    from gpu_free_checks import int8_products_match_float64, kernel_matches_float64
 
     dtypes = {torch.float32, torch.float16, choose_dtype(None, CUDA)}
     kernel_matches_float64(CUDA, dtypes, [(3, 200, 24), (4, 32_001, 128)])
+    int8_products_match_float64(CUDA, dtypes)
 
 
 @needs_values
@@ -121,6 +122,29 @@ def test_a_variant_is_captured_with_its_cache_read_in_place(shape, unraced):
         for found in (alone, batch(model, Tokenizer(), rows, compile=force, **settings)):
             assert found["path"] == path
             assert found["layers_read_in_place"] == found["attention_layers"] > 0
+
+
+@needs_triton
+def test_8_bit_weights_take_half_the_memory_and_are_read_in_place(unraced):
+    from gpu_free_checks import rounded
+
+    whole = small(n_embd=384)
+    before = torch.cuda.memory_allocated()
+    model = rounded(whole)
+    assert torch.cuda.memory_allocated() - before < 0.55 * weight_bytes(whole)
+    with recorded_steps() as steps:
+        assert write(model, 200, compile=True).path == CUDA_TRITON
+    assert [name for name, _ in steps[0]].count("multiply") == 4 * model.config.n_layer + 1
+    served = batch(model, Tokenizer(), [{"prompt": "a"}], max_new_tokens=4, cache_memory="1MB")
+    assert served["path"] == CUDA_TRITON
+
+
+def test_a_later_call_captures_nothing():
+    model = small()
+    first = write(model, 30)
+    with recorded_steps() as steps:
+        assert write(model, 20).path == first.path
+    assert steps == []
 
 
 SHRUNK = [{"int4_cache": True}, {"keep": 0.25}, {"bound": 48, "int4_cache": True, "evict": "keys"}]

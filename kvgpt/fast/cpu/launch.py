@@ -121,7 +121,10 @@ def int8_instructions(y: Tensor, x: Tensor, weight: Int8Weight) -> list[Instruct
     """y = x weight^T. x is (M, K), as wide as the padded weights, with its numbers side by side."""
     M, K = x.shape
     shorts, scales = torch.empty(M, K, dtype=torch.float16, device="cpu"), floats(M)  # any 16 bits
-    rounding = Instruction([ops.TO_SHORTS, int(M >= 8), 1, 1, M, K], [shorts, x, scales])
+    # A row's products are shared among this many 32-bit sums, and none of them may overflow.
+    sums = 2 if columns.suits(M, len(weight.padded)) else simd.WIDE
+    largest = min(32_767, 2**31 * sums // (128 * K))
+    rounding = Instruction([ops.TO_SHORTS, int(M >= 8), 1, largest, M, K], [shorts, x, scales])
     return [rounding, *pair_product(y, shorts, weight.padded, weight.scales, scales)]
 
 

@@ -268,11 +268,10 @@ def to_shorts(instruction: int, thread: int, threads: int) -> None:
     """Each row as 16-bit whole numbers and a scale, to be multiplied by 8-bit weights.
 
     That is finer than bf16, unless a row's numbers differ a hundredfold in size.
-    Operands: the whole numbers, x, the scales.
+    Operands: the whole numbers, x, the scales. The header has the largest number allowed.
     """
-    _, _, _, _, M, K = operand(instruction, -1)
+    _, _, _, largest, M, K = operand(instruction, -1)
     out, x, scales = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
-    largest = min(32767, 2**31 * WIDE // (128 * K))  # so that no lane's sum can overflow
     for m in range(M * thread // threads, M * (thread + 1) // threads):
         at, top, spoiled = row(x, 0, 0, m), splat_wide(1e-30), splat_wide(0.0)
         for i in range(0, K, WIDE):
