@@ -19,6 +19,7 @@ SHORTER = {
     "paper": EXPERIMENT,
     "convert": ["--calibration-tokens", "1024"],
     "rush": ["--chats", "1"],
+    "generate": ["--pace", "1000000"],
     "demo": ["--steps", "2", "--tokens", "2"],
 }
 

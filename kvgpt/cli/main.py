@@ -16,7 +16,7 @@ import tyro
 
 from kvgpt import ROOT, __version__
 from kvgpt import options as o
-from kvgpt.common.console import facts, note, printable, quiet, silence
+from kvgpt.common.console import note, printable, quiet, silence
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import read_text, require_writable
 from kvgpt.storage.hub import MANIFEST, newest_run
@@ -217,34 +217,42 @@ def _look(args: list[str], show: bool) -> Result:
     return result
 
 
-COMMANDS: dict[str, tuple[Command, str]] = {
-    "demo": (_demo, "see it all in a minute"),
-    "train": (_train, "train a GPT, or fine-tune one"),
-    "generate": (_generate, "generate text or chat, and watch the cache grow"),
-    "eval": (_eval, "measure perplexity, or ask questions with known answers"),
-    "shrink": (
-        _reporting(o.ShrinkOptions, "lab.shrink"),
-        "plot what each way to shrink a cache costs",
-    ),
-    "look": (_look, "draw what each head attends to"),
-    "curves": (_reporting(o.CurvesOptions, "lab.curves"), "overlay the loss curves of some runs"),
-    "score": (_score, "eval for several models or cache settings, in one table"),
-    "export": (_export, "write a model for transformers or llama.cpp"),
-    "size": (_size, "size any model's cache, and see how many chats fit"),
-    "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
-    "check": (_reporting(o.CheckOptions, "lab.check"), "test every attention variant"),
-    "compare": (_reporting(o.CompareOptions, "lab.compare"), "train variants side by side"),
-    "convert": (
-        _reporting(o.ConvertOptions, "convert.command"),
-        "give a trained model fewer KV heads",
-    ),
-    "paper": (_reporting(o.PaperOptions, "lab.paper"), "rerun the GQA paper's experiment"),
-    "batch": (_batch, "run many requests in fixed memory"),
-    "rush": (
-        _reporting(o.RushOptions, "lab.rush"),
-        "stage a rush of chats for MHA, GQA and MQA",
-    ),
+# By the heading that --help lists them under.
+GROUPS: dict[str, dict[str, tuple[Command, str]]] = {
+    "start here": {
+        "demo": (_demo, "see it all in a minute"),
+        "train": (_train, "train a GPT, or fine-tune one"),
+        "generate": (_generate, "generate text or chat, and watch the cache grow"),
+        "compare": (_reporting(o.CompareOptions, "lab.compare"), "see what KV heads cost and buy"),
+        "check": (_reporting(o.CheckOptions, "lab.check"), "test your own attention"),
+    },
+    "measure a model": {
+        "eval": (_eval, "measure perplexity, or ask questions with known answers"),
+        "score": (_score, "eval for several models or cache settings, in one table"),
+        "look": (_look, "draw what each head attends to"),
+        "curves": (_reporting(o.CurvesOptions, "lab.curves"), "overlay some runs' loss curves"),
+        "size": (_size, "size any model's cache, and see how many chats fit"),
+        "bench": (_reporting(o.BenchOptions, "lab.bench"), "time prefill and decode"),
+    },
+    "shrink its cache": {
+        "shrink": (_reporting(o.ShrinkOptions, "lab.shrink"), "plot what each way costs"),
+        "convert": (_reporting(o.ConvertOptions, "convert.command"), "give it fewer KV heads"),
+        "paper": (_reporting(o.PaperOptions, "lab.paper"), "rerun the GQA paper's experiment"),
+    },
+    "serve it": {
+        "batch": (_batch, "run many requests in fixed memory"),
+        "rush": (_reporting(o.RushOptions, "lab.rush"), "stage a rush of chats, for each design"),
+        "export": (_export, "write it for transformers or llama.cpp"),
+    },
 }
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
+
+
+def _listing() -> str:
+    return "\n\n".join(
+        "\n".join([heading, *(f"  {name:<10}{text}" for name, (_, text) in group.items())])
+        for heading, group in GROUPS.items()
+    )
 
 
 def run(args: list[str]) -> int:
@@ -253,9 +261,8 @@ def run(args: list[str]) -> int:
         return 0
     if not args or args[0] not in COMMANDS:
         asked = not args or args[0] in ("-h", "--help")
-        listing = facts((f"  {name}", text) for name, (_, text) in COMMANDS.items())
         first = "usage: kvgpt COMMAND [--help]" if asked else f"there is no command {args[0]!r}"
-        print(f"{first}\n\n{listing}", file=sys.stdout if asked else sys.stderr)
+        print(f"{first}\n\n{_listing()}", file=sys.stdout if asked else sys.stderr)
         return 0 if asked else 2
     as_json = "--json" in args
     try:

@@ -211,7 +211,7 @@ class Evictor:
                     f"a policy must give one score for each of `positions`, {(*eligible.shape,)}, "
                     f"and this one gave {getattr(given, 'shape', given)!s:.60}"
                 )
-            if (given.isnan() & eligible).any():
+            if not (~given.isnan() | ~eligible).all():
                 raise UserError(
                     "the policy's scores hold NaN. If it is built in, try --dtype float32"
                 )

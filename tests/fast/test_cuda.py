@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import random
+import subprocess
 import sys
 import weakref
 from dataclasses import replace
@@ -26,6 +28,7 @@ from gpu_tools import (
     unfused,
 )
 
+from kvgpt import ROOT
 from kvgpt import model as model_py
 from kvgpt.batch import batch
 from kvgpt.common.device import choose_dtype
@@ -456,8 +459,12 @@ print(peak_memory(HOST) - before)
     assert int(done.stdout) < Path("model/model.safetensors").stat().st_size / 3
 
 
-def test_check_passes_without_triton(kvgpt, without_triton):
-    assert kvgpt.json("check")["ok"]
+def test_check_passes_without_triton():
+    """In a new process: PyTorch uses Triton itself, if it was there when PyTorch was imported."""
+    code = "import sys; sys.modules['triton'] = None; import kvgpt.cli.main as m; m.script('check')"
+    env = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_every_command_runs_on_its_tuned_path_with_no_flags(kvgpt, text):
