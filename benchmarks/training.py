@@ -58,7 +58,7 @@ def main() -> None:
             command = [*KVGPT, "train", config, "--data", args.text.resolve(), "--device", "cpu"]
             cold = os.environ | {"KVGPT_CACHE": f"{folder}/cache-{config}"}
             seconds, out = timed_process([*command, "--json"], Path(folder), env=cold)
-            sooner = against(peer_seconds / seconds, 8 if config == "quick" else 1)
+            sooner = against(peer_seconds / seconds, 12 if config == "quick" else 1)
             rows.append([config, f"{seconds:.1f}", f"{json.loads(out)['val_loss']:.3f}", sooner])
     print(table(["", "seconds", "validation loss", "sooner"], rows))
 

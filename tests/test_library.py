@@ -176,6 +176,6 @@ def test_a_replay_checks_its_indices_as_pytorch_would():
 
 @pytest.mark.parametrize("out", [torch.empty(1, 8).bfloat16(), torch.empty(1, 8, device="meta")])
 def test_a_kernel_refuses_a_buffer_that_it_would_overrun(out):
-    product = Instruction([ops.LINEAR, 0, 1, 1, 8, 8], [out, torch.ones(1, 8), torch.ones(8, 8)])
+    merging = Instruction([ops.MERGE, 0, 1, 1, 1, 8], [out])
     with pytest.raises(TypeError, match="operand 0"):
-        encode([product])
+        encode([merging])

@@ -233,7 +233,8 @@ def test_a_fast_path_that_never_writes_the_cache_is_dropped(monkeypatch, capsys)
 
 def test_a_prompt_kernel_that_disagrees_is_dropped(monkeypatch, capsys):
     def run(on):
-        report = generate(tiny(), Tokenizer(), "ab" * 40, max_new_tokens=3, seed=0, compile=on)
+        prompts = ["ab" * 40] * 2  # a lone short one would be read in recorded pieces
+        report = generate(tiny(), Tokenizer(), prompts, max_new_tokens=3, seed=0, compile=on)
         return report.completions[0].tokens, report.path
 
     assert run(True) == (run(False)[0], "cpu-graph")

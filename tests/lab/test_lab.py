@@ -132,7 +132,7 @@ def test_recall_shows_what_fewer_heads_and_a_window_lose():
     base = m.GPTConfig(n_layer=2, n_head=8, context=128)
     mha, mqa, window = (
         recall(small_design(replace(base, **changes), base), 400, 0.02, 7, False, CPU)
-        for changes in ({}, {"n_kv_head": 1}, {"window": 8})
+        for changes in ({}, {"n_kv_head": 1}, {"window": 32})
     )
     assert mha[0] > 0.9 > mha[-1]
     assert sum(mha) / 5 > sum(mqa) / 5 + 0.1
