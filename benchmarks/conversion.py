@@ -16,8 +16,11 @@ from kvgpt.options import Data
 
 GPT2 = "openai-community/gpt2"
 # Model, KV heads, the most of mean pooling's added loss that may be added, and whether the
-# calibration text is given or sampled.
-CASES = [(GPT2, 6, 25, True), (GPT2, 4, 25, True), (GPT2, 4, 25, False), (SMOLLM2, 1, 50, True)]
+# calibration text is given or is the default mix.
+CASES = [
+    (GPT2, 6, 25, True), (GPT2, 4, 25, True), (GPT2, 4, 25, False), (SMOLLM2, 1, 50, True),
+    (SMOLLM2, 1, 50, False),
+]  # fmt: skip
 
 
 def losses(name: str, text: str) -> list[float]:
@@ -47,7 +50,7 @@ def main() -> None:
             row = [
                 name,
                 heads,
-                "given" if given else "sampled",
+                "given" if given else "mixed",
                 kind,
                 *(f"{x:.3f}" for x in (a, b, c)),
             ]

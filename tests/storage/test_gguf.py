@@ -69,7 +69,7 @@ def test_llama_cpp_computes_our_logits(name):
 def test_a_run_gives_llama_cpp_the_same_greedy_tokens(kvgpt, text, tokenizer):
     flags = ["--data", text, "--steps", 40, "--tokenizer", tokenizer, "--no-plot"]
     kvgpt.json("train", "quick", *flags, "--out", "run")
-    assert kvgpt.json("export", "run", "--out", OUT)["model_type"] == "nemotron"
+    assert kvgpt.json("export", "run", "--out", OUT)["model_type"] == "stablelm"
     assert "exists" in kvgpt.refuses("export", "run", "--out", OUT)
     model, ours = load("run", "cpu", "float32")
     assert len(field("tokenizer.ggml.tokens")) == ours.vocab_size
