@@ -290,8 +290,9 @@ class TrainOptions(Shape, Data, Loading, Hardware):
             raise UserError(f"{path}: {error}") from None
         shape = {item.name for item in fields(Shape)}
         rest = {key: value for key, value in vars(top).items() if key not in shape}
-        if overrides.get("init") and path.resolve().parent == (ROOT / "configs").resolve():
-            # The built-in rates are for a fresh start, and would wreck a trained model.
+        other_rates = overrides.get("init") or overrides.get("optimizer") == "adamw"
+        if other_rates and path.resolve().parent == (ROOT / "configs").resolve():
+            # The built-in rates are for a fresh start with Muon, and would wreck any other.
             rest |= {"muon_lr": None, "adam_lr": None}
         if "data" in overrides and "hf:" not in str(overrides["data"]):
             rest |= {"dataset_config": None, "split": Data.split}  # they were for the file's data
@@ -496,6 +497,11 @@ class ShrinkOptions(Data, Source):
     """Of int8, int4, window, sinks, reread+int4, convert and the policies. Default: all."""
     seed: Natural = 0
     plot: Plot = "runs/shrink.png"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.int8_weights:
+            raise UserError("some of these ways rebuild the weights: drop --int8-weights")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -114,7 +114,7 @@ def _train(args: list[str], show: bool) -> Result:
         if base.data and not given.data:
             note(f"the run's own data is {' '.join(base.data)}")
     elif given.config or not given.init:
-        deciding = {key: x for key in ("init", "data") if (x := getattr(given, key))}
+        deciding = {key: x for key in ("init", "data", "optimizer") if (x := getattr(given, key))}
         base = o.TrainOptions.from_file(given.config or "default", **deciding)
     options = parse(o.TrainOptions, args, base)
     from kvgpt.train import train

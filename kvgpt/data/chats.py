@@ -32,6 +32,10 @@ class Chat:
         """As a document, it is the words of its messages. A tokenizer can be learned from those."""
         return (f"{message['role']}:\n{message['content']}\n" for message in self.messages)
 
+    @property
+    def has_a_reply(self) -> bool:
+        return self.replies != 0 and any(x["role"] == "assistant" for x in self.messages)
+
     def question(self) -> tuple[list[Message], str | None]:
         """The messages that ask for the last reply, and that reply if it is there."""
         *before, last = self.messages
@@ -79,8 +83,14 @@ def read_chat(row: Mapping[str, Any], shape: tuple[str, ...], name: str) -> Chat
         messages = [*_history(cells), {"role": "user", "content": content}]
     else:
         messages = _messages(_parsed(first), shape[0])
+        if "context" in cells:  # as in a file of questions, it opens the user's first message
+            opening = next((x for x in messages if x["role"] == "user"), messages[0])
+            context = _text(cells["context"], "context").rstrip()
+            opening["content"] = f"{context}\n\n{opening['content']}"
+        for key in sorted({"history", "input"} & cells.keys()):
+            raise UserError(f"its {key!r} would not be read: put it in {shape[0]!r}, or remove it")
 
-    replies = None
+    replies = 0 if len(shape) == 2 else None
     if isinstance(reply, list):
         answer = _messages(reply, shape[1])
         replies = sum(message["role"] == "assistant" for message in answer)

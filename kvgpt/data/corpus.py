@@ -218,8 +218,17 @@ def piece_batches(
 
 def _encoded_chats(chats: Iterable[Any], tokenizer: Tokenizer, special_tokens: bool | None) -> Any:
     encode = chat_encoder(tokenizer, special_tokens)
+    answered, unanswered = 0, []
     for chat in chats:
+        if not chat.has_a_reply:
+            unanswered.append(chat.name)
+            continue
+        answered += 1
         yield encode(chat).astype(_dtype(tokenizer, chats=True)), [0], sum(map(len, chat))
+    if not answered:
+        raise UserError(f"no chat has a reply to learn from, beginning with {unanswered[0]}")
+    if unanswered:
+        note(f"left out {counted(len(unanswered), 'chat')} with no reply, such as {unanswered[0]}")
 
 
 def _encoded(

@@ -39,8 +39,6 @@ def chat_encoder(tokenizer: Tokenizer, special_tokens: bool | None) -> Callable[
 
     def encode(chat: Chat) -> Ids:
         try:
-            if not any(message["role"] == "assistant" for message in chat.messages):
-                raise UserError("it has no reply to learn from")
             if chat.from_plain_text and is_templated(chat, tokenizer, special_tokens):
                 ids, scored = _as_it_is(chat, tokenizer)
             else:

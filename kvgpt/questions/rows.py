@@ -12,8 +12,8 @@ from typing import Any
 
 from kvgpt.common.errors import UserError
 from kvgpt.common.files import parse_object, read_text
-from kvgpt.data.chats import Chat, asking_shape, read_chat
-from kvgpt.data.tables import Record, read_table
+from kvgpt.data.chats import Chat, asking_shape, chat_shape, fold, read_chat
+from kvgpt.data.tables import TOP, Record, read_table
 from kvgpt.tokens.tokenizer import require_unicode
 
 LIMIT = 200_000_000  # characters
@@ -43,7 +43,9 @@ def read_questions(path: Path) -> list[Question]:
     if text.lstrip().startswith("{") or kind in (".jsonl", ".ndjson", ".json"):
         return parse_questions(_json_lines(text, path))
     # With no answers of their own, the rows are chats, whose last replies are the answers.
-    has_answers = re.search(r'(?im)(^|[,;|\t])[ "]*answer[ "]*($|[,;|\t])', text[:100_000])
+    top = ([fold(x) for x in re.split(r'[,;|\t"]', line)] for line in text.split("\n", TOP)[:TOP])
+    header = next((cells for cells in top if "answer" in cells or chat_shape(cells)), [])
+    has_answers = "answer" in header
     column, separator = "answer" if has_answers else None, "\t" if kind == ".tsv" else ","
     table = read_table(io.StringIO(text), str(path), column, separator, KEYS)
     try:
@@ -95,7 +97,9 @@ def _question(name: str, cells: dict[str, Any]) -> Question:
     given = cells.get("answer")
     prompt: str | Chat
     if shape:
-        prompt = read_chat(cells | {"context": None}, shape, name)
+        # An instruction's context comes after it, as in training, so it cannot be read first.
+        context = cells.pop("context", None) if shape[0] == "instruction" else None
+        prompt = read_chat(cells | {"context": context}, shape, name)
         messages, reply = prompt.question()
         if messages[-1]["role"] != "user" or (reply and given is not None and len(shape) == 1):
             raise UserError(f'beside an "answer", its "{shape[0]}" must end with the user\'s')

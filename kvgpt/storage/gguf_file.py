@@ -31,6 +31,7 @@ def architecture(config: GPTConfig) -> str:
     family: str = export_config(config)["model_type"]
     family = "llama" if family == "mistral" else family
     obstacles = {
+        "its head_dim": family == "qwen2" and config.n_head * config.head_dim != config.n_embd,
         "a window": 0 < config.window < config.context and len(config.full_layers) < config.n_layer,
         "rope_scaling": config.rope_scaling and family not in NEIGHBOURS_ARE_PAIRED,
         "bias='all'": config.bias == "all" and family in ("arcee", "qwen3"),

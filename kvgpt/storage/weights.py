@@ -81,7 +81,9 @@ def fill(
         for name in (matrices(model) if int8 else [])
         if (x := shapes.pop(name, None)) is not None
     }
-    weights = dict(zip(shapes, empty_like_all(list(shapes.values()), device, dtype), strict=True))
+    # A variant's own buffer may hold whole numbers or booleans, and those stay what they are.
+    empty = [x.to("meta", dtype if x.is_floating_point() else x.dtype) for x in shapes.values()]
+    weights = dict(zip(shapes, empty_like_all(empty, device), strict=True))
     for name, weight in weights.items():
         parts = stored[name]()
         targets = weight.split([len(x) for x in parts]) if len(parts) > 1 else [weight]

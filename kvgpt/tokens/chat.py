@@ -139,6 +139,10 @@ class ChatEncoder:
         return self.encode(text, spans[-last:] if last else spans)
 
     def render(self, messages: list[Message], tools: Any, as_prompt: bool) -> str:
+        source, calls = self.tokenizer.chat_template or "", (x.get("tool_calls") for x in messages)
+        for key, used in (("tools", tools), ("tool_calls", any(calls))):
+            if used and key not in source:
+                raise UserError(f"the model's chat template would leave its {key} out: remove them")
         given = self.given | ({"tools": tools} if tools else {})
         if not as_prompt:
             given["add_generation_prompt"] = False

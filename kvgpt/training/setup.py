@@ -192,6 +192,8 @@ def for_chats(plan: Plan, chats: Split) -> Plan:
     options, config, context = plan.options, plan.config, plan.context
     if options.compile:
         raise UserError("chats differ in length, so their steps are not compiled: drop --compile")
+    if options.budget:
+        raise UserError("--budget counts the tokens of text: for chats, give --steps")
     if not plan.tokenizer.chat_template:
         note("this model has no chat template, so it gets a simple one")
     longest = int(chats.lengths.max()) - 1

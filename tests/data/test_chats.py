@@ -16,9 +16,11 @@ from published import KINDS, WORDS, write_tokenizer
 from kvgpt import ROOT
 from kvgpt.common.errors import UserError
 from kvgpt.data.corpus import prepare
-from kvgpt.data.replies import is_scored, plain
+from kvgpt.data.replies import is_scored, plain, prompt_encoder
 from kvgpt.load import load
 from kvgpt.options import Data
+from kvgpt.questions import asking
+from kvgpt.questions.rows import parse_questions
 from kvgpt.storage import checkpoint
 from kvgpt.storage.hf_tokenizer import import_tokenizer
 from kvgpt.tokens.chat import ChatEncoder, with_a_template
@@ -175,7 +177,8 @@ def test_a_folder_of_json_files_with_one_chat_each():
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"messages": turns("Why?")}, "record 2: it has no reply"),
+        ({"messages": turns("a", "b"), "input": "c"}, "record 2: its 'input' would not be read"),
+        ({"messages": turns("a", "b"), "tools": [{"name": "c"}]}, "record 2: .* its tools out"),
         (
             {"messages": [{"role": "narrator", "content": "x"}]},
             "record 2: 'narrator' is not a role",
@@ -183,7 +186,6 @@ def test_a_folder_of_json_files_with_one_chat_each():
         ({"messages": ["Why?"]}, 'record 2: "messages" must be a list like'),
         ({"messages": turns("Why?", {"a": 1})}, "record 2: its 'content' must be text"),
         ({"messages": turns("Why?", "\ud83c")}, "record 2: .* half a character"),
-        ({"prompt": "Why?", "completion": ""}, "record 2: it has no reply"),
         ({"words": "Why?"}, "record 2: it is not a chat"),
     ],
 )
@@ -191,6 +193,31 @@ def test_a_bad_row_is_named(row, reason):
     path = write("a.jsonl", [SHAPES["messages"](*PAIRS[0]), row])
     with pytest.raises(UserError, match=reason):
         prepare(Data(data=[path]), Tokenizer())
+
+
+def test_chats_with_no_reply_are_left_out_and_counted(capsys):
+    empty = [{"instruction": "a", "output": "", "history": [["b", "c"]]}, {"messages": turns("a")}]
+    path = write("a.jsonl", [*empty, SHAPES["alpaca"](*PAIRS[0])])
+    assert len(prepare(Data(data=[path]), Tokenizer()).starts) == 1
+    assert "left out 2 chats with no reply" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no chat has a reply"):
+        prepare(Data(data=[write("b.jsonl", empty)]), Tokenizer())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Who?", "context": "Ann came.", "response": "Ann"},
+        {"messages": turns("Who?", "Ann"), "context": "Ann came."},
+    ],
+)
+def test_a_context_is_asked_where_it_was_trained(row):
+    tokenizer = with_a_template(Tokenizer())
+    (question,) = parse_questions([("row", row)])
+    asked = asking._encode(question, prompt_encoder(tokenizer, None)).tokens
+    trained = prepare(Data(data=[write("a.jsonl", [row])]), tokenizer).tokens
+    assert asked == plain(trained[~is_scored(trained)]).tolist()
+    assert "Ann came." in tokenizer.decode(asked)
 
 
 def test_chats_and_text_do_not_mix(kvgpt, text):

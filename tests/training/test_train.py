@@ -326,3 +326,10 @@ def test_the_shipped_configs_are_what_they_claim():
     assert [x["architecture"].pop("n_kv_head") for x in three] == [8, 2, 1]
     assert three[0] == three[1] == three[2]
     assert all(config(path.stem) for path in (ROOT / "configs").glob("*.toml"))
+
+
+def test_adamw_alone_has_its_own_default_rate_and_resumes(kvgpt, text):
+    flags = ["train", "quick", "--data", text, "--optimizer", "adamw", "--no-plot", "--out", "run"]
+    kvgpt.json(*flags, "--steps", 2)
+    assert json.loads(Path("run/checkpoint.json").read_text())["training"]["options"]["adam_lr"] == 3e-3
+    assert kvgpt.json("train", "--out", "run", "--resume", "--steps", 40)["val_loss"] < 3

@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import tiny
 
+from kvgpt.generate import generate
 from kvgpt.lab.check import check
 from kvgpt.load import load
-from kvgpt.model import VARIANTS
+from kvgpt.model import VARIANTS, GroupedAttention
 from kvgpt.options import CheckOptions
 from kvgpt.storage import checkpoint
 from kvgpt.tokens.tokenizer import Tokenizer
@@ -131,3 +133,22 @@ def test_an_idea_that_the_seam_was_not_made_for_is_one_class(kvgpt, name, monkey
     file = Path(__file__).with_name("from_papers") / f"{name}.py"
     assert file.read_text().count("\nclass ") == 1
     assert kvgpt.json("check", "--variant-file", file, "--attention", name, "--window", 0)["ok"]
+
+
+def test_a_variant_s_whole_numbers_and_booleans_load_as_they_were(monkeypatch):
+    class Shuffled(GroupedAttention):
+        def __init__(self, config, layer):
+            super().__init__(config, layer)
+            self.register_buffer("order", torch.arange(config.n_head).flip(0))
+            self.register_buffer("count", torch.tensor(1001))
+            self.register_buffer("muted", torch.arange(config.n_head) == 0)
+
+        def join_heads(self, y):
+            return super().join_heads(y[:, self.order].masked_fill(self.muted[:, None, None], 0))
+
+    monkeypatch.setitem(VARIANTS, "shuffled", Shuffled)
+    checkpoint.save(Path("run"), tiny(attention="shuffled"), Tokenizer())
+    for int8 in (False, True):
+        model, tokenizer = load("run", "cpu", "bfloat16", int8_weights=int8)
+        assert model.blocks[0].attn.count.item() == 1001
+        assert generate(model, tokenizer, "a", max_new_tokens=2, ignore_eos=True).decode_tokens == 1

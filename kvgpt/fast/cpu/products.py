@@ -41,7 +41,7 @@ from kvgpt.fast.cpu.simd import (
 
 PREFETCH = 512  # bytes ahead, in each stream of weights
 PANEL = 4  # threes of weight rows
-INT8_AHEAD = 16_384  # bytes that are prefetched, when one row meets 8-bit weights
+ONE_ROW_AHEAD = 16_384  # bytes of weights that are prefetched
 # What a lane holds: one number, two of bf16, or two whole numbers.
 SINGLE, PAIRS, WHOLE_PAIRS = range(3)
 
@@ -235,31 +235,42 @@ def linear_as(kind: int, pairs: int, instruction: int, thread: int, threads: int
 
 
 @inline
-def one_row_by_int8(instruction: int, thread: int, threads: int) -> None:
+def add_stored_pairs(whole: bool, total: Vec, w: int, x: Vec) -> Vec:
+    if whole:
+        return add_whole_pairs(total, byte_pairs(w), x)
+    return add_pairs(total, load_wide(w, F32), x)
+
+
+@inline
+def one_row_of_pairs(whole: bool, instruction: int, thread: int, threads: int) -> None:
     """Eight neighbouring rows of weights at a time, so that memory is read from end to end."""
     _, _, _, _, N, K = operand(instruction, -1)
     out, x, weight = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
     scales, x_scale = operand(instruction, 3).address, operand(instruction, 4).address
-    units = (N + 7) // 8
+    units, size = (N + 7) // 8, 1 if whole else 2
+    pitch = size * K
     for unit in range(units * thread // threads, units * (thread + 1) // threads):
         n = min(8 * unit, N - 8)
-        w = weight.address + n * K
+        w = weight.address + n * pitch
         a = b = c = d = e = f = g = h = splat_wide(0.0)
         for i in range(0, K, 2 * WIDE):
-            for line in range(0, 16 * WIDE, 64):
-                prefetch_far(w + max(INT8_AHEAD, 8 * K) + 8 * i + line)
-            y = load_wide(x.address + 2 * i, F32)
-            a = add_whole_pairs(a, byte_pairs(w + i), y)
-            b = add_whole_pairs(b, byte_pairs(w + i + K), y)
-            c = add_whole_pairs(c, byte_pairs(w + i + 2 * K), y)
-            d = add_whole_pairs(d, byte_pairs(w + i + 3 * K), y)
-            e = add_whole_pairs(e, byte_pairs(w + i + 4 * K), y)
-            f = add_whole_pairs(f, byte_pairs(w + i + 5 * K), y)
-            g = add_whole_pairs(g, byte_pairs(w + i + 6 * K), y)
-            h = add_whole_pairs(h, byte_pairs(w + i + 7 * K), y)
-        first = from_whole(a), from_whole(b), from_whole(c), from_whole(d)
-        second = from_whole(e), from_whole(f), from_whole(g), from_whole(h)
-        total = wide_sums(first + second) * load(scales + 4 * n, F32) * load_one(x_scale, F32)
+            for line in range(0, 16 * WIDE * size, 64):
+                prefetch_far(w + max(ONE_ROW_AHEAD, 8 * pitch) + 8 * size * i + line)
+            at, y = w + size * i, load_wide(x.address + 2 * i, F32)
+            a = add_stored_pairs(whole, a, at, y)
+            b = add_stored_pairs(whole, b, at + pitch, y)
+            c = add_stored_pairs(whole, c, at + 2 * pitch, y)
+            d = add_stored_pairs(whole, d, at + 3 * pitch, y)
+            e = add_stored_pairs(whole, e, at + 4 * pitch, y)
+            f = add_stored_pairs(whole, f, at + 5 * pitch, y)
+            g = add_stored_pairs(whole, g, at + 6 * pitch, y)
+            h = add_stored_pairs(whole, h, at + 7 * pitch, y)
+        if whole:
+            first = from_whole(a), from_whole(b), from_whole(c), from_whole(d)
+            second = from_whole(e), from_whole(f), from_whole(g), from_whole(h)
+            total = wide_sums(first + second) * load(scales + 4 * n, F32) * load_one(x_scale, F32)
+        else:
+            total = wide_sums((a, b, c, d, e, f, g, h))
         store(out.address + n * size_of(out.kind), out.kind, total)
 
 
@@ -296,11 +307,15 @@ def linear(instruction: int, thread: int, threads: int) -> None:
     been through TO_SHORTS, and two more operands are the scales of the weights and of x.
     """
     kind = operand(instruction, 2).kind
-    if kind == I8 and operand(instruction, -1).s1 == 1:
-        one_row_by_int8(instruction, thread, threads)
+    one_row = operand(instruction, -1).s1 == 1
+    in_pairs = MULTIPLIES_PAIRS and operand(instruction, 1).kind == BF16
+    if kind == I8 and one_row:
+        one_row_of_pairs(True, instruction, thread, threads)
+    elif in_pairs and one_row:
+        one_row_of_pairs(False, instruction, thread, threads)
     elif kind == I8:
         linear_as(F16, WHOLE_PAIRS, instruction, thread, threads)  # two of them take two bytes
-    elif MULTIPLIES_PAIRS and operand(instruction, 1).kind == BF16:
+    elif in_pairs:
         linear_as(F32, PAIRS, instruction, thread, threads)
     elif kind == BF16:  # a constant kind gives each its own tight loop
         linear_as(BF16, SINGLE, instruction, thread, threads)
