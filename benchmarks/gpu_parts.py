@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.common import against
+from benchmarks.variants import VARIANTS
 from kvgpt.cache.describe import measure
 from kvgpt.cache.layout import head_kind
 from kvgpt.common.device import choose_dtype, device_name, free_memory
@@ -24,7 +25,7 @@ from kvgpt.fast.gpu.fused import backends
 from kvgpt.lab.bench import SHAPES, bandwidth, rates
 from kvgpt.model import GPT
 from kvgpt.options import TrainOptions
-from kvgpt.storage.weights import count_parameters, random_model, skeleton
+from kvgpt.storage.weights import as_stored, count_parameters, fill, random_model, skeleton
 from kvgpt.train import train
 
 CUDA = torch.device("cuda")
@@ -90,6 +91,45 @@ def large_decode() -> Rows:
     measured = against(share, 80, "%") if whole else f"with {layers} layers, {share:.0f}%"
     name = "Llama 3.1 8B's shape, 14 rows of 32,000"
     yield name, f"{measured} of {format_bytes(limit)}/s", r["path"]
+
+
+def beside_the_first(ways: dict[str, dict[str, Any]], work: str) -> Rows:
+    """`ways` are results of `rates`."""
+    first = next(iter(ways.values()))["decode_tokens_per_second"]
+    for way, r in ways.items():
+        decode, prefill = r["decode_tokens_per_second"], r["prefill_tokens_per_second"]
+        measured = f"{decode:,.0f} tokens/s ({decode / first:.2f}x); prefill {prefill:,.0f}"
+        yield f"{work}: {way}", f"{measured}; {format_bytes(r['cache_bytes'])}", r["path"]
+
+
+def variants() -> Rows:
+    changes: dict[str, dict[str, Any]] = {"grouped": {}}
+    changes |= {name: settings for name, (settings, _) in VARIANTS.items()}
+    ways = {
+        name: rates(shaped("smollm2", attention=name, **settings), 8192, 32, 128)
+        for name, settings in changes.items()
+    }
+    yield from beside_the_first(ways, "SmolLM2's shape, 32 rows of 8,192")
+
+
+def smaller_caches() -> Rows:
+    model = shaped("llama-8b", n_layer=4)
+    caches: dict[str, dict[str, Any]] = {
+        "16 bits": {},
+        "8 bits": {"int8_cache": True},
+        "4 bits": {"int4_cache": True},
+        "a quarter kept": {"keep": 0.25, "evict": "keys"},
+    }
+    ways = {name: rates(model, 16_000, 16, 128, **cache) for name, cache in caches.items()}
+    yield from beside_the_first(ways, "4 layers of Llama 8B, 16 rows of 16,000")
+
+
+def smaller_weights() -> Rows:
+    whole = shaped("llama-8b", n_layer=8)
+    dtype = whole.embed.weight.dtype
+    rounded = fill(skeleton(whole.config), as_stored(whole), CUDA, dtype, int8=True)
+    ways = {"16-bit weights": rates(whole, 128, 1, 128), "8-bit": rates(rounded, 128, 1, 128)}
+    yield from beside_the_first(ways, "8 layers of Llama 8B, 1 row")
 
 
 def training() -> Rows:

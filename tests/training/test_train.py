@@ -331,5 +331,8 @@ def test_the_shipped_configs_are_what_they_claim():
 def test_adamw_alone_has_its_own_default_rate_and_resumes(kvgpt, text):
     flags = ["train", "quick", "--data", text, "--optimizer", "adamw", "--no-plot", "--out", "run"]
     kvgpt.json(*flags, "--steps", 2)
-    assert json.loads(Path("run/checkpoint.json").read_text())["training"]["options"]["adam_lr"] == 3e-3
+    assert (
+        json.loads(Path("run/checkpoint.json").read_text())["training"]["options"]["adam_lr"]
+        == 3e-3
+    )
     assert kvgpt.json("train", "--out", "run", "--resume", "--steps", 40)["val_loss"] < 3

@@ -226,6 +226,8 @@ def test_any_change_to_the_scores_is_right_and_says_if_it_lost_the_kernel(name, 
     assert (ids(fast), fast.path) == (ids(plain), "cpu-graph")
     assert fast.paths["layers_read_in_place"] == 2 * keeps_the_kernel
     # Two prompts are read through the prompt's kernel, and not in recorded pieces.
-    both = generate(model, BYTES, [prompt] * 2, max_new_tokens=9, temperature=0, compile=True, int8_cache=int8)
+    both = generate(
+        model, BYTES, [prompt] * 2, max_new_tokens=9, temperature=0, compile=True, int8_cache=int8
+    )
     assert ids(both)[0] == ids(plain)[0]
     assert both.prefill_path == ("cpu-graph" if keeps_the_kernel else "plain")
