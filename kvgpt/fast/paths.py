@@ -82,7 +82,7 @@ def choose_paths(
             note("compiling the CPU kernels, once for this machine")
         return [CPU_GRAPH, PLAIN]
     if gain > 0:
-        note("run once with --compile (12 s), and requests like this will be faster from then on")
+        note("run once with --compile (30 s), and requests like this will be faster from then on")
     return [PLAIN]
 
 
