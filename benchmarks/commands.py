@@ -26,6 +26,24 @@ tokenizer = AutoTokenizer.from_pretrained("{SMOLLM2}")
 prompt = tokenizer("Once upon a time", return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, min_new_tokens=50, max_new_tokens=50)[0]))
 """
+VARIANTS = ("sinks", "shared", "delta", "softcap")
+
+
+def write_inputs(text: str, n: int) -> None:
+    def write_rows(name: str, rows: list[dict[str, object]]) -> None:
+        Path(f"{name}{n}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    for tag in "ab":
+        Path(f"big{n}{tag}.txt").write_text(text * n, encoding="utf-8")
+    Path(f"small{n}.txt").write_text(text[: 100_000 * n], encoding="utf-8")
+    prompts = list(enumerate(text[30 * i :][:20] for i in range(100 * n)))
+    write_rows("requests", [{"prompt": x, "max_new_tokens": 10 + i % 30} for i, x in prompts])
+    write_rows("chats", [{"prompt": f"Say {i}: {x}", "completion": str(i)} for i, x in prompts])
+    questions: list[dict[str, object]] = [
+        {"context": text[300 * (i // 10) :][:300], "prompt": f"{i} is", "answer": i}
+        for i in range(50 * n)
+    ]
+    write_rows("questions", questions)
 
 
 def jobs(n: int, tag: str) -> dict[str, str]:
@@ -42,6 +60,20 @@ def jobs(n: int, tag: str) -> dict[str, str]:
         "the same, latent": f"generate latent {answer}",
         "the same, window": f"generate window {answer}",
         "the same, 8-bit": f"generate grouped {answer} --int8-cache",
+        **{f"the same, {name}": f"generate {name} {answer}" for name in VARIANTS},
+        "the same, 4-bit": f"generate grouped {answer} --int4-cache",
+        "the same, 8-bit weights": f"generate grouped {answer} --int8-weights",
+        "the same, bound": f"generate long {answer} --bound 128",
+        "eval 10 KB, keep 0.25": f"eval long --data small{n}.txt --keep 0.25 "
+        f"--max-tokens {10_000 * n}",
+        "score 3 caches on 5 KB": f"score long --data small{n}.txt --settings whole int8 int4 "
+        f"--max-tokens {5000 * n}",
+        "ask 50 questions": f"eval long --questions questions{n}.jsonl",
+        "plant 12 facts": f"eval long --retrieval --lengths 450 --texts {2 * n}",
+        "look at 48 tokens": f"look long --prompt {'x=y+1;' * 8 * n}",
+        "overlay 2 curves": f"curves {'grouped latent ' * n}",
+        "tune on 100 chats": f"train --init long --data chats{n}.jsonl --steps {20 * n} --no-plot",
+        "export 3M parameters as GGUF": f"export {wide} --out {wide}.gguf",
         "top-p, 200 of 50,257": f"generate gpt2 --top-p 0.9 --ignore-eos "
         f"--max-new-tokens {200 * n}",
         "convert on 8,192 tokens": f"convert grouped --n-kv-head 1 --data small1.txt "
@@ -56,19 +88,14 @@ def main() -> None:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for n in (1, 10):
-            for tag in "ab":
-                Path(f"big{n}{tag}.txt").write_text(text * n, encoding="utf-8")
-            Path(f"small{n}.txt").write_text(text[: 100_000 * n], encoding="utf-8")
-            lines = (
-                {"prompt": text[30 * i :][:20], "max_new_tokens": 10 + i % 30}
-                for i in range(100 * n)
-            )
-            Path(f"requests{n}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+            write_inputs(text, n)
         models = {
             "grouped": "",
             "latent": "--attention latent",
             "window": "--window 16",
             "gpt2": "--tokenizer gpt2",
+            "long": "--context 512",
+            **{name: f"--attention {name} --n-layer 4" for name in VARIANTS},
         }
         for name, flags in models.items():
             timed_process(

@@ -1,6 +1,7 @@
 """Read each context once, cut its cache if asked to, and answer its questions side by side."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,8 +71,13 @@ def interval(right: int, count: int) -> tuple[float, float]:
     return max(0.0, low), min(1.0, high)
 
 
+def _as_read(text: str) -> str:
+    """The same whatever its case, its kind of space, or the way that its accents are stored."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def _is_right(question: Question, reply: str) -> bool:
-    return any(answer.casefold() in reply.casefold() for answer in question.answers)
+    return any(_as_read(answer) in _as_read(reply) for answer in question.answers)
 
 
 @displayed(lambda result: show(result))

@@ -14,8 +14,9 @@ from kvgpt.common.errors import UserError
 from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.questions import ask, asking, retrieval
+from kvgpt.questions.asking import _is_right
 from kvgpt.questions.planting import DEPTHS, planted
-from kvgpt.questions.rows import read_questions
+from kvgpt.questions.rows import parse_questions, read_questions
 from kvgpt.storage import checkpoint
 from kvgpt.tokens.tokenizer import Tokenizer
 
@@ -232,3 +233,12 @@ def test_shrink_sets_every_way_side_by_side(kvgpt):
     assert held["convert"] == 0.5
     assert [held[x] for x in ("window", "sinks")] == pytest.approx([0.24] * 2, abs=0.02)
     assert Path(result["plot"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("answer", "right"),
+    [("cafe\u0301 noir", True), ("CAFÉ\u00a0NOIR", True), ("cafe noir", False)],
+)
+def test_an_answer_that_looks_the_same_is_right(answer, right):
+    (question,) = parse_questions([("a row", {"prompt": "It is", "answer": answer})])
+    assert _is_right(question, "un café noir") == right
