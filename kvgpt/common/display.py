@@ -21,7 +21,8 @@ def in_notebook() -> bool:
 
 
 def html_text(text: str) -> str:
-    return f'<pre {AS_TEXT} style="{WRAPPED}">{html.escape(text)}</pre>'
+    """Jupyter gives even <pre> a proportional font, in which columns would not line up."""
+    return f'<pre {AS_TEXT} style="{WRAPPED}; font-family: monospace">{html.escape(text)}</pre>'
 
 
 def html_facts(rows: Iterable[tuple[str, str]]) -> str:
