@@ -31,12 +31,12 @@ PARTS = {
     "first_run": 60,
     "small_decode": 90,
     "large_decode": 120,
-    "variants": 60,
-    "smaller_caches": 60,
-    "smaller_weights": 40,
     "training": 120,
     "shakespeare": 90,
     "transformers": 120,
+    "smaller_caches": 60,
+    "smaller_weights": 40,
+    "variants": 60,
 }
 LEAST_FOR_TESTS = 45
 
