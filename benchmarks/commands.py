@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import KVGPT, SMOLLM2, against, timed_process
+from benchmarks.variants import VARIANTS
 from kvgpt.cli import main as cli
 from kvgpt.common.console import facts, note, table
 from kvgpt.data.sources import find_sources
@@ -26,7 +27,6 @@ tokenizer = AutoTokenizer.from_pretrained("{SMOLLM2}")
 prompt = tokenizer("Once upon a time", return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, min_new_tokens=50, max_new_tokens=50)[0]))
 """
-VARIANTS = ("sinks", "shared", "delta", "softcap")
 
 
 def write_inputs(text: str, n: int) -> None:
