@@ -1,6 +1,7 @@
 """Read each context once, cut its cache if asked to, and answer its questions side by side."""
 
 import math
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
@@ -73,7 +74,8 @@ def interval(right: int, count: int) -> tuple[float, float]:
 
 def _as_read(text: str) -> str:
     """The same whatever its case, its kind of space, or the way that its accents are stored."""
-    return unicodedata.normalize("NFKC", text).casefold()
+    spaced = re.sub(r"\s", " ", text)
+    return unicodedata.normalize("NFC", spaced.casefold())
 
 
 def _is_right(question: Question, reply: str) -> bool:

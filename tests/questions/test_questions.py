@@ -242,3 +242,9 @@ def test_shrink_sets_every_way_side_by_side(kvgpt):
 def test_an_answer_that_looks_the_same_is_right(answer, right):
     (question,) = parse_questions([("a row", {"prompt": "It is", "answer": answer})])
     assert _is_right(question, "un café noir") == right
+
+
+@pytest.mark.parametrize(("answer", "reply"), [("102", "10²"), ("31", "3½"), ("x2", "x₂")])
+def test_a_raised_or_lowered_digit_is_not_that_digit(answer, reply):
+    (question,) = parse_questions([("a row", {"prompt": "It is", "answer": answer})])
+    assert not _is_right(question, reply)
