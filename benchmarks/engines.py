@@ -30,7 +30,7 @@ from kvgpt.load import load
 from kvgpt.model import GPT
 from kvgpt.options import Generating
 from kvgpt.storage.gguf_file import export_gguf
-from kvgpt.storage.weights import as_stored, fill, random_model, skeleton
+from kvgpt.storage.weights import copied, random_model
 from kvgpt.tokens.tokenizer import Tokenizer
 
 NEW, ROUNDS = 48, 5
@@ -185,10 +185,7 @@ def main() -> None:
     model, tokenizer = load(SMOLLM2, "cpu", "bfloat16")
     if changes := SHAPES[args.shape]:
         model = random_model(replace(model.config, **changes), HOST, torch.bfloat16)
-    models = {
-        bits: fill(skeleton(model.config), as_stored(model), HOST, torch.bfloat16, int8=bits == 8)
-        for bits in (16, 8)
-    }
+    models = {16: copied(model), 8: copied(model, int8=True)}
     with tempfile.TemporaryDirectory() as folder:
         export_gguf(model, tokenizer, whole := Path(folder, "BF16.gguf"), torch.bfloat16)
         files = {"BF16": whole} | {kind: quantised(whole, kind) for kind in ("Q8_0", "Q4_0")}

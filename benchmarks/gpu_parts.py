@@ -25,7 +25,7 @@ from kvgpt.fast.gpu.fused import backends
 from kvgpt.lab.bench import SHAPES, bandwidth, rates
 from kvgpt.model import GPT
 from kvgpt.options import TrainOptions
-from kvgpt.storage.weights import as_stored, count_parameters, fill, random_model, skeleton
+from kvgpt.storage.weights import copied, count_parameters, random_model, skeleton
 from kvgpt.train import train
 
 CUDA = torch.device("cuda")
@@ -126,8 +126,7 @@ def smaller_caches() -> Rows:
 
 def smaller_weights() -> Rows:
     whole = shaped("llama-8b", n_layer=8)
-    dtype = whole.embed.weight.dtype
-    rounded = fill(skeleton(whole.config), as_stored(whole), CUDA, dtype, int8=True)
+    rounded = copied(whole, int8=True)
     ways = {"16-bit weights": rates(whole, 128, 1, 128), "8-bit": rates(rounded, 128, 1, 128)}
     yield from beside_the_first(ways, "8 layers of Llama 8B, 1 row")
 

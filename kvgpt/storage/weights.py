@@ -101,6 +101,14 @@ def fill(
     return model.eval()
 
 
+def copied(model: GPT, dtype: torch.dtype | None = None, int8: bool = False) -> GPT:
+    """The same model on the same device, with weights of its own."""
+    weight = model.embed.weight
+    return fill(
+        skeleton(model.config), as_stored(model), weight.device, dtype or weight.dtype, int8
+    )
+
+
 def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")

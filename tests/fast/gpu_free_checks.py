@@ -27,7 +27,7 @@ from kvgpt.model import VARIANTS, read_stream
 from kvgpt.options import Generating
 from kvgpt.storage import int8_weights
 from kvgpt.storage.int8_weights import padded_width, quantise
-from kvgpt.storage.weights import as_stored, fill, skeleton
+from kvgpt.storage.weights import copied
 from kvgpt.tokens.tokenizer import Tokenizer
 
 
@@ -154,11 +154,6 @@ def allow_run_time_loops():
     interpreter._patch_lang_tensor = mended
 
 
-def rounded(model):
-    weight = model.embed.weight
-    return fill(skeleton(model.config), as_stored(model), weight.device, weight.dtype, int8=True)
-
-
 @torch.inference_mode()
 def int8_products_match_float64(device, dtypes):
     for dtype, (M, N, K) in product(dtypes, [(1, 70, 300), (5, 16, 48), (70, 9, 64)]):
@@ -171,7 +166,7 @@ def int8_products_match_float64(device, dtypes):
 
 @torch.inference_mode()
 def int8_weights_are_read_in_place():
-    model, tokens = rounded(tiny()), random_tokens(2, 1)
+    model, tokens = copied(tiny(), int8=True), random_tokens(2, 1)
     expected = model(tokens, 0, model.new_cache(2, 8))
     with steering("triton"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(int8_weights, "plain_product", None)

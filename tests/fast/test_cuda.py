@@ -40,7 +40,7 @@ from kvgpt.generate import generate
 from kvgpt.lab import bench
 from kvgpt.options import TrainOptions
 from kvgpt.storage.huggingface import export
-from kvgpt.storage.weights import random_model, weight_bytes
+from kvgpt.storage.weights import copied, random_model, weight_bytes
 from kvgpt.tokens.tokenizer import Tokenizer
 from kvgpt.train import train
 
@@ -129,11 +129,9 @@ def test_a_variant_is_captured_with_its_cache_read_in_place(shape, unraced):
 
 @needs_triton
 def test_8_bit_weights_take_half_the_memory_and_are_read_in_place(unraced):
-    from gpu_free_checks import rounded
-
     whole = small(n_embd=384)
     before = torch.cuda.memory_allocated()
-    model = rounded(whole)
+    model = copied(whole, int8=True)
     assert torch.cuda.memory_allocated() - before < 0.55 * weight_bytes(whole)
     with recorded_steps() as steps:
         assert write(model, 200, compile=True).path == CUDA_TRITON

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import CPU, random_tokens, tiny
+from conftest import random_tokens, tiny
 from edits import SHAPES, VARIANT_SHAPES
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,18 +18,18 @@ from kvgpt.generate import generate
 from kvgpt.load import load
 from kvgpt.storage import checkpoint
 from kvgpt.storage.int8_weights import padded_width, quantise
-from kvgpt.storage.weights import as_stored, fill, skeleton, weight_bytes
+from kvgpt.storage.weights import copied, weight_bytes
 from kvgpt.tokens.tokenizer import Tokenizer
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 
 
 def in_8_bits(model, dtype=torch.float32):
-    return fill(skeleton(model.config), as_stored(model), CPU, dtype, int8=True)
+    return copied(model, dtype, int8=True)
 
 
 def expanded(model):
-    return fill(skeleton(model.config), as_stored(model), CPU, torch.float32)
+    return copied(model, torch.float32)
 
 
 def rounded(matrix, dtype=torch.float32):
