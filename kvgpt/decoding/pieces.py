@@ -1,7 +1,7 @@
 """Read a short prompt by replaying a recorded pass, as a decode step is replayed.
 
 On a CPU, Python takes longer to dispatch a pass over a few tokens than the processor takes to run
-it. So passes over one or two fixed lengths are recorded. A shorter piece repeats its last token at
+it. So passes over a few fixed lengths are recorded. A shorter piece repeats its last token at
 the same position, which stores the same key and value in the same slot again.
 """
 
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from kvgpt.cache.describe import caching, has_state
 from kvgpt.common.cores import give_way
-from kvgpt.fast.eager import MANY_ROWS, good_kernels
 from kvgpt.fast.paths import CPU_GRAPH, PLAIN
 from kvgpt.fast.stepper import Stepper
 from kvgpt.model import GPT, KVCache
 
-SHORT, LONG = 16, 48  # tokens in a piece
+SHORT, USUAL, LONG = 8, 16, 48  # tokens in a piece
 LONGEST = 256  # tokens in a prompt. Beyond it, Python's share is small, and attention's large.
 
 
@@ -25,42 +24,56 @@ def can_repeat_a_token(model: GPT, bits: int) -> bool:
 
 
 class PieceReader(Stepper):
-    """For a cache of one row. `long_pieces` read faster, and take another warm-up."""
+    """For a cache of one row. `all_sizes` of piece read faster, and each takes a warm-up."""
 
-    def __init__(
-        self, model: GPT, cache: KVCache, limit: int, bits: int, long_pieces: bool
-    ) -> None:
-        def forward(model: GPT, length: int, tokens: Tensor, pos: Tensor) -> Tensor:
+    def __init__(self, model: GPT, cache: KVCache, limit: int, bits: int, all_sizes: bool) -> None:
+        def forward(model: GPT, length: int, *inputs: Tensor) -> Tensor:
+            """A piece gives features. Only the last piece's go on, as a step of their own."""
+            if len(inputs) == 1:
+                return model.logits(*inputs)
+            tokens, pos = inputs
             return model.features(tokens, pos, cache.view(length))[:, -1]
 
         super().__init__(model, forward, [CPU_GRAPH, PLAIN], limit, cache, bits)
-        self.long_pieces = long_pieces
+        self.all_sizes = all_sizes
 
     def plainly(self, length: int, inputs: tuple[Tensor, ...]) -> Tensor:
         """Without the repeats, so that warm-up finds a variant in which they change something."""
-        tokens, pos = inputs
-        count = int(pos[0, -1] - pos[0, 0]) + 1
-        with good_kernels(self.model, MANY_ROWS):
-            return self.forward(self.model, length, tokens[:, :count], pos[:, :count])
+        if len(inputs) == 2:
+            tokens, pos = inputs
+            count = int(pos[0, -1] - pos[0, 0]) + 1
+            inputs = tokens[:, :count], pos[:, :count]
+        return super().plainly(length, inputs)
 
-    def piece(self, tokens: list[int], start: int) -> Tensor | None:
-        size = SHORT if len(tokens) <= SHORT else LONG
-        places = [min(i, len(tokens) - 1) for i in range(size)]
-        inputs = torch.tensor([[tokens[i] for i in places]]), start + torch.tensor([places])
-        recording = self.path == CPU_GRAPH and self.checked_recording(start + len(tokens), inputs)
+    def replayed(self, length: int, *inputs: Tensor) -> Tensor | None:
+        recording = self.path == CPU_GRAPH and self.checked_recording(length, inputs)
         return recording(inputs) if recording else None
 
+    def size_for(self, unread: int) -> int:
+        """The next piece's size, with this many tokens still to read."""
+        if self.all_sizes and unread > LONG - USUAL:
+            return LONG
+        if self.all_sizes and unread <= SHORT:
+            return SHORT
+        return USUAL
+
+    def piece(self, tokens: list[int], start: int, size: int) -> Tensor | None:
+        places = [min(i, len(tokens) - 1) for i in range(size)]
+        inputs = torch.tensor([[tokens[i] for i in places]]), start + torch.tensor([places])
+        return self.replayed(start + len(tokens), *inputs)
+
     def read(self, tokens: list[int], start: int) -> Tensor | None:
-        """Store these from position `start` on. Returns the last one's features, (1, C).
+        """Store these from position `start` on. Returns the last logits, (1, vocab).
 
         None means that the recording has been given up, and that they must be read another way.
         """
         give_way()
         if not self.tried:  # both of warm-up's checks are made on pieces that have repeats
             for count in (3, 5):
-                self.piece(tokens[:count], start)
+                self.piece(tokens[:count], start, USUAL)
+            self.piece(tokens[:3], start, self.size_for(1))  # so that a later call need not wait
         while tokens:
-            count = LONG if self.long_pieces and len(tokens) > LONG - SHORT else SHORT
-            features = self.piece(tokens[:count], start)
-            tokens, start = tokens[count:], start + count
-        return features
+            size = self.size_for(len(tokens))
+            features = self.piece(tokens[:size], start, size)
+            tokens, start = tokens[size:], start + size
+        return None if features is None else self.replayed(1, features)

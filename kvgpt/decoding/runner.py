@@ -49,13 +49,11 @@ class Runner:
             return self.reader.read(cache_for, tokens, start)
         if self.stepper.narrow:
             pieces.narrow = self.stepper.narrow
-        features = pieces.read(tokens, start)
+        logits = pieces.read(tokens, start)
         self.stepper.narrow = pieces.narrow
         self.stepper.warmup_seconds += pieces.warmup_seconds
-        pieces.warmup_seconds, self.reader.replayed = 0.0, features is not None
-        if features is None:
-            return self.reader.read(cache_for, tokens, start)
-        return self.reader.logits(features)
+        pieces.warmup_seconds, self.reader.replayed = 0.0, logits is not None
+        return self.reader.read(cache_for, tokens, start) if logits is None else logits
 
     def recorded(self) -> dict[str, Any]:
         """What warm-up has made, with no reference to the model."""

@@ -165,13 +165,15 @@ class Session:
         """How many of these the row already holds. In a chat, that is all the earlier turns."""
         held = self.cached[row]
         known = common_prefix(held, tokens[:-1]) if self.options.cache else 0
+        if known == len(held):
+            return known
         # A state or a cut cannot be undone, and nor can a ring that has gone round.
         windows = [attn.window for attn in caching(self.model)]
         if self.options.int4_cache:
             windows.append(WHOLE_TOKENS.window)
         overwritten = any(0 < window < len(held) for window in windows)
         overwritten |= has_state(self.model) or self.evictor is not None
-        return 0 if overwritten and known < len(held) else known
+        return 0 if overwritten else known
 
     def read(self, row: int, tokens: list[int], known: int, cut: bool) -> Tensor:
         self.cached[row] = list(tokens)

@@ -104,7 +104,7 @@ def test_what_is_kept_goes_with_the_model():
     assert [reference() for reference in alive] == [None, None]
 
 
-@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 33, 48, 49, 100])
+@pytest.mark.parametrize("length", [1, 2, 8, 9, 15, 16, 17, 24, 33, 48, 49, 57, 100])
 def test_a_prompt_read_in_recorded_pieces_equals_one_pass(length):
     model, prompt = tiny(), ("the cache grows " * 7)[:length]
     assert write(model, prompt) == write(model, prompt, compile=False)
@@ -142,3 +142,14 @@ def test_giving_way_changes_no_token_and_is_undone(monkeypatch):
     monkeypatch.setattr(cores._load, "free_cores", lambda: 1)
     assert write(model, watch=lambda *_: seen.append(torch.get_num_threads())) == expected
     assert (set(seen), torch.get_num_threads()) == ({1}, threads)
+
+
+@pytest.mark.parametrize("length", [3, 12, 20])
+def test_a_later_prompt_s_logits_are_replayed_too(length, monkeypatch):
+    model, calls, linear = tiny(), [], torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *x: calls.append(1) or linear(*x))
+    write(model, "a longer prompt than the next")
+    assert calls
+    calls.clear()
+    write(model, "b" * length)
+    assert not calls
