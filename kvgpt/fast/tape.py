@@ -33,7 +33,6 @@ from kvgpt.fast.cpu import simd
 from kvgpt.fast.cpu.attention import AHEAD, TILE
 from kvgpt.fast.cpu.buffers import share_buffers
 from kvgpt.fast.cpu.launch import (
-    THREADED_FROM,
     Instruction,
     encode,
     fits_int8_kernel,
@@ -41,6 +40,7 @@ from kvgpt.fast.cpu.launch import (
     int8_instructions,
     number,
     pair_product,
+    product_shares,
     simple,
     thread_count,
 )
@@ -329,7 +329,7 @@ class Recorder(TorchDispatchMode):
                 x = self.rowwise(ops.UNZIP, floats(x.shape), x)
             elif x.dtype != torch.float32 or not x.is_contiguous():
                 x = self.rowwise(ops.COPY, floats(x.shape), x)
-            self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=M * N * K >= THREADED_FROM)
+            self.emit(ops.LINEAR, (M, N, K), y, x, weight, splits=product_shares(M, N, K))
         if bias is not None:
             y = self.rowwise(ops.ADD, torch.empty(shape, dtype=dtype), y, bias)
         self.run_from(start)

@@ -14,7 +14,7 @@ from kvgpt.fast.cpu import columns, simd
 from kvgpt.fast.cpu import instructions as ops
 from kvgpt.fast.cpu.prompt import scratch_size
 from kvgpt.fast.cpu.replay import execute, run
-from kvgpt.fast.cpu.team import counters_size
+from kvgpt.fast.cpu.team import PRODUCT_SHARES, counters_size
 from kvgpt.fast.packed import Packed, plain_attention, tensors_in
 from kvgpt.storage.int8_weights import Int8Weight, plain_product
 
@@ -103,17 +103,25 @@ def fits_int8_kernel(x: Tensor, weight: Int8Weight) -> bool:
     return simple(x) and x.shape[-1] == weight.shape[1] and len(weight.padded) >= 8
 
 
+def product_shares(M: int, N: int, K: int) -> int:
+    """For each thread. 0 leaves a small product to the leader."""
+    if M * N * K < THREADED_FROM:
+        return 0
+    return PRODUCT_SHARES
+
+
 def pair_product(y: Tensor, pairs: Tensor, weight: Tensor, *scales: Tensor) -> list[Instruction]:
     """y = x weight^T. `pairs` is x, (M, K), in 16 bits."""
     (M, K), N = pairs.shape, len(weight)
     if not columns.suits(M, N):
-        header = [ops.LINEAR, int(M * N * K >= THREADED_FROM), 1, M, N, K]
+        header = [ops.LINEAR, product_shares(M, N, K), 1, M, N, K]
         return [Instruction(header, [y, pairs, weight, *scales])]
+    header = [ops.BY_COLUMNS, PRODUCT_SHARES, 1, M, N, K]
     turned = floats(M * K // 2)
-    scratch = [floats(thread_count(), 4 * K)] if scales else []
+    scratch = [floats(thread_count() * PRODUCT_SHARES, 4 * K)] if scales else []
     return [
         Instruction([ops.TO_COLUMNS, int(M > 16), 1, 1, M, K // 2], [turned, pairs]),
-        Instruction([ops.BY_COLUMNS, 1, 1, M, N, K], [y, turned, weight, *scales, *scratch]),
+        Instruction(header, [y, turned, weight, *scales, *scratch]),
     ]
 
 

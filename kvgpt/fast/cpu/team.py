@@ -4,6 +4,9 @@ The first to arrive leads: it runs the small instructions alone, and announces e
 large one has a share for each thread, which belongs to whoever claims it first. So the leader never
 waits for a thread that has not started, and takes its share instead.
 
+Cores are seldom equally fast. So a product has several shares for each thread, and a thread that
+has done its own goes on to its neighbour's, from the far end.
+
 The threads talk through a few counters, each on a cache line of its own.
 """
 
@@ -21,21 +24,40 @@ from kvgpt.fast.cpu.simd import (
 
 LINE = 128  # bytes
 ARRIVED, ANNOUNCED, FINISHED, CLAIMS = (LINE * i for i in range(4))
+PRODUCT_SHARES = 4  # for each thread, at most
 LOOK_AHEAD = 400_000  # bytes of weights that a waiting thread fetches. They must fit its own cache.
 
 
 def counters_size(threads: int) -> int:
-    return CLAIMS + LINE * threads
+    return CLAIMS + LINE * threads * PRODUCT_SHARES
 
 
 @inline
-def do_share(
-    function: int, program: int, counters: int, step: int, share: int, shares: int
+def shares_each(instruction: int) -> int:
+    """How many shares of this instruction each thread has."""
+    op, splits = operand(instruction, -1)[:2]
+    return splits if op in (LINEAR, BY_COLUMNS) else 1
+
+
+@inline
+def do_shares(
+    function: int, program: int, counters: int, step: int, me: int, owner: int, threads: int
 ) -> None:
-    """Steps count from 1. A claim is the last step for which this share was taken."""
-    if atomic_max(counters + CLAIMS + LINE * share, step) < step:
-        call(function, (program + (step - 1) * INSTRUCTION, share, shares))
-        atomic_add(counters + FINISHED, 1)
+    """Take the owner's shares until one is found taken: from the front if they are mine.
+
+    Steps count from 1. A claim is the last step for which that share was taken.
+    """
+    instruction, done = program + (step - 1) * INSTRUCTION, 0
+    each = shares_each(instruction)
+    while done < each:
+        place = done if me == owner else each - 1 - done
+        claim = counters + CLAIMS + LINE * (owner * PRODUCT_SHARES + place)
+        if atomic_max(claim, step) >= step:
+            break
+        call(function, (instruction, owner * each + place, threads * each))
+        done += 1
+    if done:
+        atomic_add(counters + FINISHED, done)
 
 
 @inline
@@ -49,9 +71,9 @@ def lead(function: int, program: int, count: int, counters: int, threads: int) -
             call(function, (instruction, 0, 1))
             continue
         atomic_max(counters + ANNOUNCED, index + 1)
-        for share in range(threads):
-            do_share(function, program, counters, index + 1, share, threads)
-        expected += threads
+        for owner in range(threads):
+            do_shares(function, program, counters, index + 1, 0, owner, threads)
+        expected += threads * shares_each(instruction)
         while atomic_word(counters + FINISHED) < expected:
             pause(0)
     atomic_max(counters + ANNOUNCED, count + 1)
@@ -86,7 +108,9 @@ def follow(function: int, program: int, count: int, counters: int, me: int, thre
                 pause(0)
         done = atomic_word(counters + ANNOUNCED)
         if done <= count:
-            do_share(function, program, counters, done, me, threads)
+            do_shares(function, program, counters, done, me, me, threads)
+            if shares_each(program + (done - 1) * INSTRUCTION) > 1:
+                do_shares(function, program, counters, done, me, me - 1, threads)
 
 
 @compiled()
