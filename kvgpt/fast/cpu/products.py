@@ -1,7 +1,7 @@
 """Matrix products, which read each weight once however many rows there are."""
 
 from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
-from kvgpt.fast.cpu.rows import STRIDED, get, highest, put, unzipped
+from kvgpt.fast.cpu.rows import STRIDED, gather, get, highest, put, unzipped
 from kvgpt.fast.cpu.simd import (
     BF16,
     F16,
@@ -86,19 +86,46 @@ def bmm(instruction: int, thread: int, threads: int) -> None:
 
 
 @inline
+def in_streams(rows: int) -> bool:
+    """With narrow vectors, one row reads the weights fastest as eight streams side by side."""
+    return rows == 1 and WIDE == 8
+
+
+@inline
+def streams_of(N: int, first: int, last: int) -> tuple[int, int, int]:
+    """Of N rows, eights `first` to `last`: the first stream's rows, and how far off the next is."""
+    count = 8 * (last - first)
+    start, apart = max(0, min(8 * first, N - count)), min(count, N) // 8
+    return start, start + min(count, N) - 7 * apart, apart
+
+
+@inline
+def fetch_streams(w: int, stride: int, read: int, step: int) -> None:
+    """Each stream has had `read` bytes, `step` at a time. They take turns to ask for a line."""
+    for turn in range(step // 8):
+        prefetch(w + ((read >> 3) + turn & 7) * stride + read + PREFETCH)
+
+
+@inline
 def dot_8_by_1(w: int, stride: int, kind: int, x: int, n: int) -> Vec:
     """Eight rows of w, `stride` bytes apart, times the fp32 vector x."""
     a = b = c = d = e = f = g = h = splat(0.0)
     size = size_of(kind)
     for i in range(0, n, 8):
-        for line in range(size):  # the rows take turns, so that each cache line is asked for once
-            prefetch(w + ((i >> 3) * size + line & 7) * stride + i * size + PREFETCH)
+        fetch_streams(w, stride, i * size, 8 * size)
         at, y = w + i * size, load(x + 4 * i, F32)
         a, b = a + load(at, kind) * y, b + load(at + stride, kind) * y
         c, d = c + load(at + 2 * stride, kind) * y, d + load(at + 3 * stride, kind) * y
         e, f = e + load(at + 4 * stride, kind) * y, f + load(at + 5 * stride, kind) * y
         g, h = g + load(at + 6 * stride, kind) * y, h + load(at + 7 * stride, kind) * y
     return sums((a, b, c, d, e, f, g, h))
+
+
+@compiled()
+def store_apart(out: int, kind: int, n: int, apart: int, y: Vec) -> None:
+    """The eight streams' results."""
+    for i in range(8):
+        store_one(out + size_of(kind) * (n + i * apart), kind, splat(lane(y, i)))
 
 
 @inline
@@ -186,12 +213,6 @@ def finish(
 
 
 @inline
-def in_streams(rows: int) -> bool:
-    """With narrow vectors, one row reads the weights fastest as eight streams side by side."""
-    return rows == 1 and WIDE == 8
-
-
-@inline
 def linear_as(kind: int, pairs: int, instruction: int, thread: int, threads: int) -> None:
     _, _, _, M, N, K = operand(instruction, -1)
     (out, out_kind), x = operand(instruction, 0)[:2], operand(instruction, 1).address
@@ -203,11 +224,10 @@ def linear_as(kind: int, pairs: int, instruction: int, thread: int, threads: int
     stride, units = weight.s2, (N + unit - 1) // unit
     first, last = units * thread // threads, units * (thread + 1) // threads
     if streams:
-        start, apart = max(0, min(8 * first, N - 8 * (last - first))), min(last - first, N // 8)
-        for n in range(start, start + min(8 * (last - first), N) - 7 * apart):
+        start, end, apart = streams_of(N, first, last)
+        for n in range(start, end):
             y = dot_8_by_1(weight.address + n * stride, apart * stride, kind, x, K)
-            for i in range(8):
-                store_one(out + size * (n + i * apart), out_kind, splat(lane(y, i)))
+            store_apart(out, out_kind, n, apart, y)
         return
     # A panel of weights meets all of x, while the next panel arrives from memory at an even pace.
     pace = 3 * WIDE * size_of(kind) // ((M + 3) // 4) + 1
@@ -243,19 +263,25 @@ def add_stored_pairs(whole: bool, total: Vec, w: int, x: Vec) -> Vec:
 
 @inline
 def one_row_of_pairs(whole: bool, instruction: int, thread: int, threads: int) -> None:
-    """Eight neighbouring rows of weights at a time, so that memory is read from end to end."""
+    """Eight rows of weights at a time: streams, or neighbours, so that memory is read in order."""
     _, _, _, _, N, K = operand(instruction, -1)
     out, x, weight = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
     scales, x_scale = operand(instruction, 3).address, operand(instruction, 4).address
     units, size = (N + 7) // 8, 1 if whole else 2
-    pitch = size * K
-    for unit in range(units * thread // threads, units * (thread + 1) // threads):
-        n = min(8 * unit, N - 8)
-        w = weight.address + n * pitch
+    first, last = units * thread // threads, units * (thread + 1) // threads
+    streams = in_streams(1)
+    start, end, apart = streams_of(N, first, last) if streams else (8 * first, 8 * last, 1)
+    pitch = apart * size * K
+    for place in range(start, end, 1 if streams else 8):
+        n = min(place, N - 8)
+        w = weight.address + n * size * K
         a = b = c = d = e = f = g = h = splat_wide(0.0)
         for i in range(0, K, 2 * WIDE):
-            for line in range(0, 16 * WIDE * size, 64):
-                prefetch_far(w + max(ONE_ROW_AHEAD, 8 * pitch) + 8 * size * i + line)
+            if streams:
+                fetch_streams(w, pitch, size * i, 2 * WIDE * size)
+            else:
+                for line in range(0, 16 * WIDE * size, 64):
+                    prefetch_far(w + max(ONE_ROW_AHEAD, 8 * pitch) + 8 * size * i + line)
             at, y = w + size * i, load_wide(x.address + 2 * i, F32)
             a = add_stored_pairs(whole, a, at, y)
             b = add_stored_pairs(whole, b, at + pitch, y)
@@ -266,12 +292,17 @@ def one_row_of_pairs(whole: bool, instruction: int, thread: int, threads: int) -
             g = add_stored_pairs(whole, g, at + 6 * pitch, y)
             h = add_stored_pairs(whole, h, at + 7 * pitch, y)
         if whole:
-            first = from_whole(a), from_whole(b), from_whole(c), from_whole(d)
-            second = from_whole(e), from_whole(f), from_whole(g), from_whole(h)
-            total = wide_sums(first + second) * load(scales + 4 * n, F32) * load_one(x_scale, F32)
+            a, b, c, d = from_whole(a), from_whole(b), from_whole(c), from_whole(d)
+            e, f, g, h = from_whole(e), from_whole(f), from_whole(g), from_whole(h)
+        total = wide_sums((a, b, c, d, e, f, g, h))
+        if whole:
+            at = scales + 4 * n
+            factors = gather(at, F32, 4 * apart, 8, 0.0) if streams else load(at, F32)
+            total = total * factors * load_one(x_scale, F32)
+        if streams:
+            store_apart(out.address, out.kind, n, apart, total)
         else:
-            total = wide_sums((a, b, c, d, e, f, g, h))
-        store(out.address + n * size_of(out.kind), out.kind, total)
+            store(out.address + n * size_of(out.kind), out.kind, total)
 
 
 @compiled()
