@@ -50,7 +50,7 @@ def test_each_number_is_within_half_a_step_of_its_row():
 
 
 @given(
-    st.sampled_from([1, 2, 5, 16, 19, 80]),
+    st.sampled_from([1, 2, 5, 8, 12, 16, 19, 80]),
     st.integers(3, 70),
     st.sampled_from([8, 32, 50, 96]),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),

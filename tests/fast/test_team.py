@@ -11,13 +11,13 @@ from kvgpt.storage.weights import copied
 CROWD = 7  # threads: on most machines more than the cores, so that some are late or held up
 
 
-@pytest.mark.parametrize("rows", [1, 5, 16])
+@pytest.mark.parametrize("rows", [1, 3, 13, 16])
 @pytest.mark.parametrize(
     ("dtype", "int8"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
 @torch.inference_mode()
 def test_shared_products_equal_one_thread_s(rows, dtype, int8):
-    model = copied(tiny(n_embd=384, mlp_dim=288), dtype, int8)
+    model = copied(tiny(n_embd=384, mlp_dim=288, vocab_size=301), dtype, int8)
     x, threads = torch.zeros(rows, 384, dtype=dtype), torch.get_num_threads()
     replay = record(lambda: model.logits(model.blocks[0].mlp(x)))
     try:

@@ -117,7 +117,7 @@ def pair_product(y: Tensor, pairs: Tensor, weight: Tensor, *scales: Tensor) -> l
         header = [ops.LINEAR, product_shares(M, N, K), 1, M, N, K]
         return [Instruction(header, [y, pairs, weight, *scales])]
     header = [ops.BY_COLUMNS, PRODUCT_SHARES, 1, M, N, K]
-    turned = floats(M * K // 2)
+    turned = floats(M + -M % simd.WIDE, K // 2)
     scratch = [floats(thread_count() * PRODUCT_SHARES, 4 * K)] if scales else []
     return [
         Instruction([ops.TO_COLUMNS, int(M > 16), 1, 1, M, K // 2], [turned, pairs]),
