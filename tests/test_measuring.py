@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,7 +45,7 @@ def test_eval_gives_the_loss_that_decoding_has(monkeypatch, harm, shape):
     cache, rows = model.new_cache(2, 32), tokens[:-1].view(2, 32)
     logits = torch.cat([model(rows[:, at : at + 1], at, cache) for at in range(32)], dim=1)
     decoded = F.cross_entropy(logits.flatten(0, 1), tokens[1:]).item()
-    score = evaluate(model, Tokenizer(), Split.of(np.array(tokens), [0], [65]), 32)
+    score = evaluate(model, Tokenizer(), Split.of(tokens.numpy(), [0], [65]), 32)
     assert score.loss == pytest.approx(decoded, abs=1e-5)
     assert (abs(decoded - whole) > 1e-3) == bool(harm)
     # A ring's prefill does not go through the edited method.
@@ -134,7 +133,7 @@ def test_eval_feels_an_edit_that_only_a_decode_step_meets(monkeypatch, edit):
     edit(monkeypatch)
     cache = model.new_cache(1, 32)
     logits = torch.cat([model(tokens[None, at : at + 1], at, cache)[0] for at in range(32)])
-    score = evaluate(model, Tokenizer(), Split.of(np.array(tokens), [0], [33]), 32)
+    score = evaluate(model, Tokenizer(), Split.of(tokens.numpy(), [0], [33]), 32)
     expected = F.cross_entropy(logits, tokens[1:]).item()
     assert score.loss == pytest.approx(expected, abs=1e-5, nan_ok=True)
 

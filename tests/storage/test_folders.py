@@ -1,13 +1,15 @@
 """Model folders as people publish them, and downloads that go wrong."""
 
+import http.server
 import json
 import shutil
+import threading
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from conftest import random_tokens
+from conftest import process, random_tokens
 from published import update, write_tokenizer
 from safetensors.torch import load_file, save_file
 
@@ -179,6 +181,41 @@ def test_a_download_that_was_cut_short_goes_on_and_then_needs_no_network(fake_hu
     for fake_hub.left in (99, 0):
         assert load("someone/model")[0].config.n_layer == 2
     assert not (fake_hub.snapshot / "modeling.py").exists()
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    """It has one small file under every name, and closes each connection after one answer."""
+
+    FILE = b'{"n_layer": 2}'
+
+    def do_HEAD(self):
+        self.send_response(200)
+        self.send_header("ETag", '"1"')
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("Content-Length", str(len(self.FILE)))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.FILE)
+
+
+def test_a_mirror_works_with_the_very_long_timeout_that_some_advise(tmp_path):
+    code = "from kvgpt.storage.hub import fetch; print(fetch('a/b', 'config.json').read_text())"
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_ETAG_TIMEOUT": "1500000000",
+            "HF_HUB_OFFLINE": "0",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+        }
+        try:
+            done = process("-c", code, env=env)
+        finally:
+            server.shutdown()
+    assert done.stdout.strip() == Mirror.FILE.decode(), done.stderr
 
 
 def test_a_gated_model_s_error_says_to_accept_its_licence(fake_hub):
