@@ -401,7 +401,7 @@ class Recorder(TorchDispatchMode):
                 bias = self.no_bias(S).expand(B, KV, fours, -1)
             else:
                 bias = self.bias(mask.expand(*mask.shape[:-1], S)).expand(B, KV, fours, -1)
-            size = (2 + fours) * bias.shape[-1] + 8 * AHEAD
+            size = (2 + fours) * bias.shape[-1] + 8 * AHEAD + 4 * fours * (D + 2)
             if size not in self.scratch:
                 self.scratch[size] = floats(threads, size)
             stored = [

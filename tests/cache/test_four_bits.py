@@ -48,6 +48,8 @@ def test_the_cpu_kernel_reads_uneven_heads_of_any_width(bits, G, D):
         return Coded(*pack(x, torch.float32), True) if bits == 4 else Coded(x.bfloat16())
 
     k, v, (q, k2, v2) = stream(), stream(), (torch.randn(2, 3, n, D) for n in (G, 3, 3))
+    step = q.abs().amax(-1, keepdim=True) / 32_767
+    q = (q / step).round() * step  # so a kernel that rounds queries to 16 bits loses nothing
     spans, mask = Spans(torch.stack([starts, counts], -1), 130), torch.ones(1, 1, 1, 3).bool()
     parts = [Part(k, v, spans=spans), Part(Coded(k2), Coded(v2), mask)]
     replay = record(lambda: attend_to_parts(q, parts, None))

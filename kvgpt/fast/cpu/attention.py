@@ -5,7 +5,7 @@ It works on four queries and two keys at a time, so a vector of scores, or of th
 """
 
 from kvgpt.fast.cpu.instructions import Operand, compiled, inline, operand, row, size_of
-from kvgpt.fast.cpu.products import Four, four_rows
+from kvgpt.fast.cpu.products import Four, four_rows, round_row
 from kvgpt.fast.cpu.rows import INF, exp, highest, tanh
 from kvgpt.fast.cpu.simd import (
     BF16,
@@ -14,7 +14,9 @@ from kvgpt.fast.cpu.simd import (
     I4,
     I8,
     WIDE,
+    X86,
     Vec,
+    add_whole_pairs,
     fold,
     fold_larger,
     for_four_queries,
@@ -38,7 +40,11 @@ from kvgpt.fast.cpu.simd import (
     store_upto,
     store_word,
     swap_pairs,
+    twice_high_levels,
+    twice_low_levels,
     unfold,
+    whole_bytes,
+    whole_sums,
     wide_sums,
     word,
 )
@@ -57,14 +63,54 @@ def items(numbers: int, kind: int) -> int:
 
 
 @inline
-def add_scores(sofar: Eight, u: Vec, v: Vec, q: Four, i: int, count: int, fourth: bool) -> Eight:
+def in_whole_numbers(kind: int) -> bool:
+    """With AVX2, 8-bit and 4-bit keys are scored fastest by queries of 16-bit whole numbers."""
+    return X86 and WIDE == 8 and kind >= I8
+
+
+@compiled()
+def round_queries(to: int, q: int, kind: int, G: int, D: int) -> None:
+    """Write the queries as whole numbers. Their scales follow, laid out as scores are."""
+    largest = min(32_767, (2**31 - 1) // (128 * D))  # so that no score overflows
+    fours = (G + 3) // 4
+    for g in range(4 * fours):  # the last query fills its four
+        own = min(g, G - 1)
+        scale = round_row(to + 2 * own * D, q + 4 * own * D, F32, D, largest)
+        factor = lane(scale, 0) / 2 if kind == I4 else lane(scale, 0)  # for the doubled levels
+        store_two(to + 2 * G * D + 8 * g, F32, splat(factor))
+
+
+@inline
+def add_product(whole: bool, total: Vec, x: Vec, y: Vec) -> Vec:
+    return add_whole_pairs(total, x, y) if whole else total + x * y
+
+
+@inline
+def add_scores(
+    whole: bool, sofar: Eight, u: Vec, v: Vec, q: Four, i: int, count: int, fourth: bool
+) -> Eight:
     """Two keys' numbers, u and v, times `count` numbers of four queries from the i-th."""
     a, b, c, d, e, f, g, h = sofar
-    w, x = load_upto(q[0] + 4 * i, F32, count), load_upto(q[1] + 4 * i, F32, count)
-    y, z = load_upto(q[2] + 4 * i, F32, count), load_upto(q[3] + 4 * i, F32, count)
+    at = 2 * i if whole else 4 * i
+    w, x = load_upto(q[0] + at, F32, count), load_upto(q[1] + at, F32, count)
+    y, z = load_upto(q[2] + at, F32, count), load_upto(q[3] + at, F32, count)
+    a, b = add_product(whole, a, u, w), add_product(whole, b, v, w)
+    c, d = add_product(whole, c, u, x), add_product(whole, d, v, x)
+    e, f = add_product(whole, e, u, y), add_product(whole, f, v, y)
     if fourth:
-        g, h = g + u * z, h + v * z
-    return a + u * w, b + v * w, c + u * x, d + v * x, e + u * y, f + v * y, g, h
+        g, h = add_product(whole, g, u, z), add_product(whole, h, v, z)
+    return a, b, c, d, e, f, g, h
+
+
+@inline
+def key_numbers(at: int, kind: int, count: int) -> tuple[Vec, Vec]:
+    """`count` items of a key. Only 4-bit ones have a second number."""
+    if kind == I4 and in_whole_numbers(kind):
+        return twice_low_levels(at, count), twice_high_levels(at, count)
+    if kind == I4:
+        return low_levels(at, count), high_levels(at, count)
+    x = whole_bytes(at, count) if in_whole_numbers(kind) else load_upto(at, kind, count)
+    return x, x
 
 
 @inline
@@ -79,29 +125,27 @@ def add_stored(
     fourth: bool,
 ) -> Eight:
     """For `count` of the n items of two keys. A 4-bit item has a number of each half of its key."""
-    first, second = keys[0] + i * size_of(kind), keys[1] + i * size_of(kind)
-    if kind != I4:
-        u, v = load_upto(first, kind, count), load_upto(second, kind, count)
-        return add_scores(sofar, u, v, q, i, count, fourth)
-    u, v = low_levels(first, count), low_levels(second, count)
-    sofar = add_scores(sofar, u, v, q, i, count, fourth)
-    u, v = high_levels(first, count), high_levels(second, count)
-    return add_scores(sofar, u, v, q, n + i, count, fourth)
+    whole, at = in_whole_numbers(kind), i * size_of(kind)
+    u, v = key_numbers(keys[0] + at, kind, count), key_numbers(keys[1] + at, kind, count)
+    sofar = add_scores(whole, sofar, u[0], v[0], q, i, count, fourth)
+    if kind == I4:
+        sofar = add_scores(whole, sofar, u[1], v[1], q, n + i, count, fourth)
+    return sofar
 
 
 @inline
 def dot_2_by_4(keys: tuple[int, int], kind: int, q: Four, n: int, ahead: int, fourth: bool) -> Vec:
-    zero, size = splat_wide(0.0), size_of(kind)
+    zero, size, whole = splat_wide(0.0), size_of(kind), in_whole_numbers(kind)
     sofar = zero, zero, zero, zero, zero, zero, zero, zero
-    i = 0
-    while i + WIDE <= n:
-        for line in range(0, 2 * WIDE * size, 64):
+    i, step = 0, 2 * WIDE if whole else WIDE
+    while i + step <= n:
+        for line in range(0, 2 * step * size, 64):
             prefetch(ahead + 2 * i * size + line)
-        sofar = add_stored(sofar, keys, kind, q, i, WIDE, n, fourth)
-        i = opaque(i + WIDE)  # unrolled by LLVM 22, the 4-bit loop runs on past a single turn
-    if WIDE > 8 and n % WIDE:
+        sofar = add_stored(sofar, keys, kind, q, i, step, n, fourth)
+        i = opaque(i + step)  # unrolled by LLVM 22, the 4-bit loop runs on past a single turn
+    if step > 8 and n % step:
         sofar = add_stored(sofar, keys, kind, q, n - 8, 8, n, fourth)
-    return wide_sums(sofar)
+    return whole_sums(sofar) if whole else wide_sums(sofar)
 
 
 @inline
@@ -152,10 +196,13 @@ def score(
     kind: int, fourth: bool, listed: int, scales: int, n: int, q: int, G: int, W: int, scores: int
 ) -> None:
     D = 2 * W if kind == I4 else W
+    lanes = D // 2 if in_whole_numbers(kind) else D  # of a query
     for i in range(0, n, 2):
         keys, ahead = (word(listed + 8 * i), word(listed + 8 * i + 8)), upcoming(listed, i)
         for g in range(0, G if fourth else 1, 4):
-            y = dot_2_by_4(keys, kind, four_rows(q + 4 * g * D, D, G - g), W, ahead, fourth)
+            y = dot_2_by_4(keys, kind, four_rows(q + 4 * g * lanes, lanes, G - g), W, ahead, fourth)
+            if in_whole_numbers(kind):
+                y = y * load(q + 2 * G * D + 8 * g, F32)
             if kind >= I8:
                 y = y * load_two(scales + 4 * i, F32)
             store(scores + 4 * g * n + 16 * i, F32, y)
@@ -325,8 +372,12 @@ def attend_part(instruction: int, b: int, h: int, split: int, part: int, listed:
         for line in range(0, items(D, key_kind) * size_of(key_kind), 64):
             prefetch(word(listed + 8 * i) + line)
     locate(instruction, 6, b, h, start, n + 2 * AHEAD, listed + 8 * n, scales + 4 * n)
-    W = items(D, key_kind)
-    sweep(key_kind, False, (listed, scales, n, row(q, b, h, 0), G, W, scores))
+    queries = row(q, b, h, 0)
+    if in_whole_numbers(key_kind):
+        rounded = scores + 16 * n * ((G + 3) // 4)
+        round_queries(rounded, queries, key_kind, G, D)
+        queries = rounded
+    sweep(key_kind, False, (listed, scales, n, queries, G, items(D, key_kind), scores))
     cap = operand(instruction, 10).address
     for g in range(0, G, 4):
         at, bias = scores + 4 * g * n, row(mask, b, h, g // 4) + 16 * start

@@ -306,6 +306,21 @@ def one_row_of_pairs(whole: bool, instruction: int, thread: int, threads: int) -
 
 
 @compiled()
+def round_row(to: int, at: int, kind: int, n: int, largest: int) -> Vec:
+    """Write n numbers as 16-bit whole ones, up to `largest`. Their scale is in the first lane."""
+    top, spoiled, size = splat_wide(1e-30), splat_wide(0.0), size_of(kind)
+    for i in range(0, n, WIDE):
+        value = load_wide(at + i * size, kind)
+        top, spoiled = larger(top, larger(value, 0.0 - value)), spoiled + value * 0.0
+    scale = highest(fold_larger(top)) / splat(largest)
+    inverse = lane(1.0 / scale, 0)
+    for i in range(0, n, WIDE):
+        store_shorts(to + 2 * i, rint(load_wide(at + i * size, kind) * inverse))
+    # A NaN or an infinity must reach the result, as it would through any other product.
+    return scale + sums((fold(spoiled), scale, scale, scale, scale, scale, scale, scale))
+
+
+@compiled()
 def to_shorts(instruction: int, thread: int, threads: int) -> None:
     """Each row as 16-bit whole numbers and a scale, to be multiplied by 8-bit weights.
 
@@ -315,18 +330,8 @@ def to_shorts(instruction: int, thread: int, threads: int) -> None:
     _, _, _, largest, M, K = operand(instruction, -1)
     out, x, scales = operand(instruction, 0), operand(instruction, 1), operand(instruction, 2)
     for m in range(M * thread // threads, M * (thread + 1) // threads):
-        at, top, spoiled = row(x, 0, 0, m), splat_wide(1e-30), splat_wide(0.0)
-        for i in range(0, K, WIDE):
-            value = load_wide(at + i * x.s3, x.kind)
-            top, spoiled = larger(top, larger(value, 0.0 - value)), spoiled + value * 0.0
-        scale = highest(fold_larger(top)) / splat(largest)
-        # A NaN or an infinity must reach the result, as it would through any other product.
-        total = sums((fold(spoiled), scale, scale, scale, scale, scale, scale, scale))
-        store_one(scales.address + 4 * m, F32, scale + total)
-        inverse = lane(1.0 / scale, 0)
-        for i in range(0, K, WIDE):
-            whole = rint(load_wide(at + i * x.s3, x.kind) * inverse)
-            store_shorts(row(out, 0, 0, m) + 2 * i, whole)
+        scale = round_row(row(out, 0, 0, m), row(x, 0, 0, m), x.kind, K, largest)
+        store_one(scales.address + 4 * m, F32, scale)
 
 
 @compiled()

@@ -108,7 +108,7 @@ def exp(x: Vec) -> Vec:
     x = smaller(larger(x, -88.0), 88.0)
     n = rint(x * 1.4426950408889634)
     r = x - n * 0.693359375 + n * 2.12194440e-4  # ln 2, in two parts
-    y = 1 / 24 + r * (1 / 120 + r * 1 / 720)
+    y = 1 / 24 + r * (1 / 120 + r * (1 / 720))
     return two_to(n) * (1.0 + r * (1.0 + r * (0.5 + r * (1 / 6 + r * y))))
 
 

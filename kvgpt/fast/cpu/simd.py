@@ -25,7 +25,7 @@ MULTIPLIES_PAIRS = (
     WIDE == 16 and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 )
 F32, BF16, F16, I8 = range(4)  # how the numbers at an address are stored
-I4 = 4  # only `low_levels` and `high_levels` read these
+I4 = 4  # only the operations that are named after levels read these
 Vec = Any  # for annotations: the type exists only in compiled code
 
 _F, _I8, _I16, _I32, _I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -174,20 +174,34 @@ def _store(n: int) -> Any:
     return _operation(types.int64(types.int64, types.int64, wide if n > LANES else vec), emit)
 
 
-def _pair_sums(b: Any, x: Any, y: Any) -> Any:
+def _add(b: Any, x: Any, y: Any) -> Any:
+    return b.fadd(x, y) if x.type.element == _F else b.add(x, y)
+
+
+def _pair_sums(b: Any, x: Any, y: Any, run: int) -> Any:
+    """Add lanes that are two apart. The sums of x and of y take turns, `run` at a time."""
     n = x.type.count
-    even = [four + i for four in range(0, n, 4) for i in (0, 2, n, n + 2)]
-    return b.fadd(_shuffle(b, x, y, even), _shuffle(b, x, y, [i + 1 for i in even]))
+    order = (0, n, 1, n + 1) if run == 1 else (0, 1, n, n + 1)
+    first = [four + i for four in range(0, n, 4) for i in order]
+    return _add(b, _shuffle(b, x, y, first), _shuffle(b, x, y, [i + 2 for i in first]))
+
+
+def _lane_sums(b: Any, xs: list[Any]) -> Any:
+    for run in (1, 2):
+        xs = [_pair_sums(b, x, y, run) for x, y in zip(xs[::2], xs[1::2], strict=True)]
+    (x, y), n = xs, xs[0].type.count
+    low = [eight + side + i for eight in range(0, n, 8) for side in (0, n) for i in range(4)]
+    total = _add(b, _shuffle(b, x, y, low), _shuffle(b, x, y, [i + 4 for i in low]))
+    return total if n == LANES else _fold(b, total)
 
 
 def _sums(b: Any, vectors: Any) -> Any:
-    xs = cgutils.unpack_tuple(b, vectors)
-    while len(xs) > 2:
-        xs = [_pair_sums(b, x, y) for x, y in zip(xs[::2], xs[1::2], strict=True)]
-    (x, y), n = xs, xs[0].type.count
-    low = [eight + side + i for eight in range(0, n, 8) for side in (0, n) for i in range(4)]
-    total = b.fadd(_shuffle(b, x, y, low), _shuffle(b, x, y, [i + 4 for i in low]))
-    return total if n == LANES else _fold(b, total)
+    return _lane_sums(b, cgutils.unpack_tuple(b, vectors))
+
+
+def _whole_sums(b: Any, vectors: Any) -> Any:
+    xs = [b.bitcast(x, _of(_I32, WIDE)) for x in cgutils.unpack_tuple(b, vectors)]
+    return b.sitofp(_lane_sums(b, xs), _of(_F, LANES))
 
 
 def _transposed(b: Any, rows: Any) -> Any:
@@ -230,7 +244,7 @@ def _add_pairs(b: Any, total: Any, x: Any, y: Any) -> Any:
 
 def _fold(b: Any, x: Any) -> Any:
     low, high = (_shuffle(b, x, x, list(range(i, i + LANES))) for i in (0, WIDE - LANES))
-    return x if WIDE == LANES else b.fadd(low, high)
+    return x if WIDE == LANES else _add(b, low, high)
 
 
 def _fold_larger(b: Any, x: Any) -> Any:
@@ -272,6 +286,31 @@ def _pause(b: Any, unused: Any) -> Any:
 def _byte_pairs(b: Any, address: Any) -> Any:
     x = b.load(b.inttoptr(address, _of(_I8, 2 * WIDE).as_pointer()), align=1)
     return b.bitcast(b.sext(x, _of(_I16, 2 * WIDE)), _of(_F, WIDE))
+
+
+def _whole_levels(decode: Callable[[Any, Any], Any]) -> Any:
+    """`count` bytes, 8 or 16, as 16-bit whole numbers through `decode`. Any other lanes are 0."""
+
+    def emit(b: Any, address: Any, count: Any) -> Any:
+        last = b.add(address, b.sub(count, _I64(LANES)))
+        eights = (b.inttoptr(at, _of(_I8, LANES).as_pointer()) for at in (address, last))
+        low, high = (b.load(at, align=1) for at in eights)
+        lanes = [i % (2 * LANES) for i in range(2 * WIDE)]
+        x = decode(b, b.sext(_shuffle(b, low, high, lanes), _of(_I16, 2 * WIDE)))
+        pairs, count = b.bitcast(x, _of(_F, WIDE)), b.lshr(count, _I64(1))
+        return b.select(_first(b, count), pairs, _all(_F, WIDE, 0.0))
+
+    return _operation(wide(types.int64, types.int64), emit)
+
+
+def _twice_low(b: Any, x: Any) -> Any:
+    fifteen = _all(_I16, 2 * WIDE, 15)
+    low = b.and_(x, fifteen)
+    return b.sub(b.add(low, low), fifteen)
+
+
+def _twice_high(b: Any, x: Any) -> Any:
+    return b.or_(b.ashr(x, _all(_I16, 2 * WIDE, 3)), _all(_I16, 2 * WIDE, 1))
 
 
 def _add_whole_pairs(b: Any, total: Any, x: Any, y: Any) -> Any:
@@ -352,6 +391,9 @@ pause = _operation(_int(_int), _pause)  # inside a loop that waits for another t
 # For 8-bit weights. A lane holds two 16-bit whole numbers, or a 32-bit sum of their products.
 byte_pairs = _operation(wide(_int), _byte_pairs)
 add_whole_pairs = _operation(wide(wide, wide, wide), _add_whole_pairs)
+# For 8-bit and 4-bit keys: (address, count). A 4-bit level ends in a half, so it is doubled.
+whole_bytes = _whole_levels(lambda b, x: x)
+twice_low_levels, twice_high_levels = _whole_levels(_twice_low), _whole_levels(_twice_high)
 store_shorts = _operation(_int(_int, wide), _store_shorts)
 from_whole = _operation(wide(wide), lambda b, x: b.sitofp(b.bitcast(x, _of(_I32, WIDE)), x.type))
 splat = _operation(vec(types.float32), _splat)
@@ -359,6 +401,7 @@ lane = _operation(types.float32(vec, _int), lambda b, x, i: b.extract_element(x,
 with_lane = _operation(vec(vec, _int, types.float32), lambda b, x, i, y: b.insert_element(x, y, i))
 sums = _operation(vec(types.UniTuple(vec, LANES)), _sums)  # lane i: the sum of vector i
 wide_sums = _operation(vec(types.UniTuple(wide, LANES)), _sums)
+whole_sums = _operation(vec(types.UniTuple(wide, LANES)), _whole_sums)  # of 32-bit sums, as fp32
 transposed = _operation(types.UniTuple(vec, WIDE)(types.UniTuple(wide, LANES)), _transposed)
 two_to = _lanewise(_two_to)  # 2 ** x for whole x from -126 to 127; 0 at -127
 rint = _lanewise(lambda b, x: _call(b, f"llvm.rint.v{x.type.count}f32", x.type, x))
