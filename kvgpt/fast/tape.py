@@ -401,7 +401,8 @@ class Recorder(TorchDispatchMode):
                 bias = self.no_bias(S).expand(B, KV, fours, -1)
             else:
                 bias = self.bias(mask.expand(*mask.shape[:-1], S)).expand(B, KV, fours, -1)
-            size = (2 + fours) * bias.shape[-1] + 8 * AHEAD + 4 * fours * (D + 2)
+            rounded_queries = 4 * fours * (D + 2)  # with their scales
+            size = (2 + fours) * bias.shape[-1] + 8 * AHEAD + rounded_queries
             if size not in self.scratch:
                 self.scratch[size] = floats(threads, size)
             stored = [

@@ -72,12 +72,13 @@ def in_whole_numbers(kind: int) -> bool:
 def round_queries(to: int, q: int, kind: int, G: int, D: int) -> None:
     """Write the queries as whole numbers. Their scales follow, laid out as scores are."""
     largest = min(32_767, (2**31 - 1) // (128 * D))  # so that no score overflows
-    fours = (G + 3) // 4
-    for g in range(4 * fours):  # the last query fills its four
-        own = min(g, G - 1)
-        scale = round_row(to + 2 * own * D, q + 4 * own * D, F32, D, largest)
+    scales = to + 2 * G * D
+    for g in range(G):
+        scale = round_row(to + 2 * g * D, q + 4 * g * D, F32, D, largest)
         factor = lane(scale, 0) / 2 if kind == I4 else lane(scale, 0)  # for the doubled levels
-        store_two(to + 2 * G * D + 8 * g, F32, splat(factor))
+        store_two(scales + 8 * g, F32, splat(factor))
+    for spare in range(G, G + -G % 4):  # the rest of the last four, whose scores are not used
+        store_two(scales + 8 * spare, F32, splat(0.0))
 
 
 @inline

@@ -179,7 +179,10 @@ def _add(b: Any, x: Any, y: Any) -> Any:
 
 
 def _pair_sums(b: Any, x: Any, y: Any, run: int) -> Any:
-    """Add lanes that are two apart. The sums of x and of y take turns, `run` at a time."""
+    """Add lanes that are two apart. The sums of x and of y take turns, `run` at a time.
+
+    For neighbouring lanes, LLVM would pick x86's horizontal add.
+    """
     n = x.type.count
     order = (0, n, 1, n + 1) if run == 1 else (0, 1, n, n + 1)
     first = [four + i for four in range(0, n, 4) for i in order]
