@@ -1,8 +1,11 @@
+import http.server
 import json
 import os
 import random
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -74,6 +77,17 @@ def process(*args, cwd=None, **more):
     env = os.environ | {"PYTHONPATH": path} | more.pop("env", {})
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, **more)
+
+
+@contextmanager
+def serving(handler):
+    """A web server on this machine. It gives its address."""
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
-from conftest import process
+from conftest import process, serving
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -163,17 +163,12 @@ def test_bad_files_are_refused_by_name(name, content, words):
 def test_a_url_is_downloaded_once(tmp_path):
     Path("a.jsonl").write_text(FILES["a.jsonl"])
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
-        try:
-            assert documents(url + "a.jsonl?raw=1") == ROWS
-            Path("a.jsonl").unlink()
-            assert documents(url + "a.jsonl?raw=1") == ROWS
-            with pytest.raises(UserError, match="404"):
-                documents(url + "missing.txt")
-        finally:
-            server.shutdown()
+    with serving(handler) as url:
+        assert documents(url + "/a.jsonl?raw=1") == ROWS
+        Path("a.jsonl").unlink()
+        assert documents(url + "/a.jsonl?raw=1") == ROWS
+        with pytest.raises(UserError, match="404"):
+            documents(url + "/missing.txt")
 
 
 def test_datasets_with_a_config_a_split_and_a_budget(monkeypatch):

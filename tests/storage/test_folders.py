@@ -3,13 +3,12 @@
 import http.server
 import json
 import shutil
-import threading
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from conftest import process, random_tokens
+from conftest import process, random_tokens, serving
 from published import update, write_tokenizer
 from safetensors.torch import load_file, save_file
 
@@ -202,19 +201,14 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 
 def test_a_mirror_works_with_the_very_long_timeout_that_some_advise(tmp_path):
     code = "from kvgpt.storage.hub import fetch; print(fetch('a/b', 'config.json').read_text())"
-    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HUB_ETAG_TIMEOUT": "1500000000",
-            "HF_HUB_OFFLINE": "0",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_CACHE": str(tmp_path),
-        }
-        try:
-            done = process("-c", code, env=env)
-        finally:
-            server.shutdown()
+    env = {
+        "HF_HUB_ETAG_TIMEOUT": "1500000000",
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path),
+    }
+    with serving(Mirror) as url:
+        done = process("-c", code, env=env | {"HF_ENDPOINT": url})
     assert done.stdout.strip() == Mirror.FILE.decode(), done.stderr
 
 
